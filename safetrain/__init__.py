@@ -1,0 +1,93 @@
+"""Drop-in, leak-free replacements for JAX, Optax and Flax training utilities."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from safetrain import lax
+from safetrain._compile.jit import jit
+from safetrain._compile.programs import cache_info, clear_cache
+from safetrain.errors import (
+    CheckpointError,
+    ClosedError,
+    InvalidArgumentError,
+    NonFiniteLossError,
+    SafetrainError,
+    TracerEscapeError,
+)
+
+if TYPE_CHECKING:
+    from safetrain import nnx, optax
+    from safetrain._inference.predictor import Predictor, inference
+    from safetrain._inference.throughput import Throughput, throughput
+    from safetrain._layers.repeat import Repeat
+    from safetrain._layers.sequential import Sequential
+    from safetrain._layers.stacking import stack_layers, unstack_layers
+    from safetrain._optimizers.compile_once import compile_once
+    from safetrain._optimizers.radam import radam, scale_by_radam
+    from safetrain._training.fit import fit
+    from safetrain._training.result import FitResult
+    from safetrain._training.state import TrainState
+    from safetrain._training.step import StepState, train_step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "ClosedError",
+    "FitResult",
+    "InvalidArgumentError",
+    "NonFiniteLossError",
+    "Predictor",
+    "Repeat",
+    "SafetrainError",
+    "Sequential",
+    "StepState",
+    "Throughput",
+    "TracerEscapeError",
+    "TrainState",
+    "cache_info",
+    "clear_cache",
+    "compile_once",
+    "fit",
+    "inference",
+    "jit",
+    "lax",
+    "nnx",
+    "optax",
+    "radam",
+    "scale_by_radam",
+    "stack_layers",
+    "throughput",
+    "train_step",
+    "unstack_layers",
+]
+
+# Loaded on first use, so that an Optax user does not pay for importing Flax.
+_LAZY = {
+    "_inference.predictor": ("Predictor", "inference"),
+    "_inference.throughput": ("Throughput", "throughput"),
+    "_layers.repeat": ("Repeat",),
+    "_layers.sequential": ("Sequential",),
+    "_layers.stacking": ("stack_layers", "unstack_layers"),
+    "_optimizers.compile_once": ("compile_once",),
+    "_optimizers.radam": ("radam", "scale_by_radam"),
+    "_training.fit": ("fit",),
+    "_training.result": ("FitResult",),
+    "_training.state": ("TrainState",),
+    "_training.step": ("StepState", "train_step"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("nnx", "optax"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for module, names in _LAZY.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

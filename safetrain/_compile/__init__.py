@@ -1,0 +1,1 @@
+"""Compile once per program: the cache, the escape guard and `jit`."""

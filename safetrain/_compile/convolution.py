@@ -1,0 +1,94 @@
+"""Convolutions that stay fast inside a loop on the CPU.
+
+XLA's fast CPU kernel needs channels-last operands. XLA transposes others into that layout, but only
+outside loops, and a convolution's gradients are never in it. So loops get a primitive that is
+JAX's convolution in every respect, derivatives included, until it is lowered for the CPU.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import numpy as np
+from jax.interpreters import ad, batching, mlir
+
+from safetrain._compat import all_equations, map_inner_jaxprs, open_jaxpr, with_equations
+from safetrain._compile.staging import Staged
+
+_jax_conv = jex.primitives.conv_general_dilated_p
+_loop_conv = jex.Primitive("conv_in_loop")
+
+
+def with_loop_convolutions(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)` under a trace, with each of its convolutions replaced by ours."""
+    staged = Staged(fn, *args)
+    staged.jaxpr = _replaced(staged.jaxpr)
+    return staged.evaluate(*args)
+
+
+def _replaced(jaxpr: Any) -> Any:
+    if not any(eqn.primitive is _jax_conv for eqn in all_equations(jaxpr)):
+        return jaxpr
+    eqns = [
+        eqn.replace(primitive=_loop_conv)
+        if eqn.primitive is _jax_conv
+        else eqn.replace(params=map_inner_jaxprs(_replaced, eqn.params))
+        for eqn in open_jaxpr(jaxpr)[0].eqns
+    ]
+    return with_equations(jaxpr, eqns)
+
+
+def _channels_last(lhs: Any, rhs: Any, *, dimension_numbers: Any, **params: Any) -> Any:
+    rank = lhs.ndim
+    activations = (0, rank - 1, *range(1, rank - 1))
+    wanted = jax.lax.ConvDimensionNumbers(
+        activations, (rank - 1, rank - 2, *range(rank - 2)), activations
+    )
+    if dimension_numbers == wanted or params["out_sharding"] is not None:
+        return _jax_conv.bind(lhs, rhs, dimension_numbers=dimension_numbers, **params)
+
+    def move(array: Any, source: Any, target: Any) -> Any:
+        return jax.lax.transpose(array, [source[i] for i in np.argsort(target)])
+
+    # Without the barriers XLA folds the transposes back into the convolution.
+    lhs, rhs = jax.lax.optimization_barrier(
+        (move(lhs, dimension_numbers[0], wanted[0]), move(rhs, dimension_numbers[1], wanted[1]))
+    )
+    result = _jax_conv.bind(lhs, rhs, dimension_numbers=wanted, **params)
+    return move(jax.lax.optimization_barrier(result), wanted[2], dimension_numbers[2])
+
+
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
+    if type(cotangent) is ad.Zero:
+        return [None, None]
+    for_lhs = ad.is_undefined_primal(lhs)
+    unknown, known = (lhs, rhs) if for_lhs else (rhs, lhs)
+
+    def pull_back(cotangent: Any, known: Any) -> Any:
+        def convolve(x: Any) -> Any:
+            return _jax_conv.bind(*((x, known) if for_lhs else (known, x)), **params)
+
+        return jax.linear_transpose(convolve, unknown.aval)(cotangent)[0]
+
+    result = with_loop_convolutions(pull_back, cotangent, known)
+    return [result, None] if for_lhs else [None, result]
+
+
+def _batch(args: Any, axes: Any, **params: Any) -> tuple[Any, int]:
+    mapped = jax.vmap(functools.partial(_jax_conv.bind, **params), tuple(axes))
+    return with_loop_convolutions(mapped, *args), 0
+
+
+_loop_conv.def_impl(_jax_conv.bind)
+_loop_conv.def_effectful_abstract_eval(_jax_conv.abstract_eval)
+ad.defjvp(
+    _loop_conv,
+    lambda tangent, lhs, rhs, **params: _loop_conv.bind(tangent, rhs, **params),
+    lambda tangent, lhs, rhs, **params: _loop_conv.bind(lhs, tangent, **params),
+)
+ad.primitive_transposes[_loop_conv] = _transpose
+batching.primitive_batchers[_loop_conv] = _batch
+mlir.register_lowering(_loop_conv, mlir.lower_fun(_jax_conv.bind, multiple_results=False))
+mlir.register_lowering(_loop_conv, mlir.lower_fun(_channels_last, multiple_results=False), "cpu")

@@ -1,0 +1,106 @@
+"""Find what holds an object, and write the way to it as Python."""
+
+import collections
+import contextvars
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from safetrain._compat import JAXPR_TYPES
+
+_CLOSED = (*JAXPR_TYPES, jax.core.Trace, types.FrameType)
+_MEMO = "_lru_cache_wrapper"
+
+
+def find_holder(wanted: Callable[[Any], bool], *roots: Any) -> tuple[Any, str] | None:
+    """A wanted tracer that `roots` or any module can reach, and a description of its holder.
+
+    JAX's own references do not count: derivative rules and caches hold tracers for good reasons.
+    """
+    modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
+    parents: dict[int, Any] = {id(sys.modules): None}
+    names: dict[int, str] = {}
+    for module in modules:
+        namespace = object.__getattribute__(module, "__dict__")
+        name = names[id(namespace)] = str(namespace.get("__name__"))
+        if name.partition(".")[0] in ("jax", "jaxlib"):
+            parents[id(module)] = parents[id(namespace)] = None
+    # The function's own surroundings come first: they are small, and give the clearest path.
+    for start in (roots, [*modules, contextvars.copy_context()]):
+        queue = collections.deque(root for root in start if id(root) not in parents)
+        parents.update((id(root), None) for root in queue)
+        while queue:
+            holder = queue.popleft()
+            for child in _referents(holder):
+                kind = type(child)
+                if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
+                    continue
+                parents[id(child)] = holder
+                if not issubclass(kind, jax.core.Tracer):
+                    queue.append(child)
+                elif wanted(child):
+                    return child, _describe([*_ancestry(child, parents)][::-1], names)
+    return None
+
+
+def _referents(holder: Any) -> list[Any]:
+    # Never a module's C state: in early Python 3.12, listing asyncio's corrupts the interpreter.
+    if issubclass(type(holder), types.ModuleType):
+        return [object.__getattribute__(holder, "__dict__")]
+    return gc.get_referents(holder)
+
+
+def _ancestry(value: Any, parents: dict[int, Any]) -> Iterator[Any]:
+    while value is not None:
+        yield value
+        value = parents[id(value)]
+
+
+def _describe(chain: list[Any], modules: dict[int, str]) -> str:
+    """`chain` runs from a root to the tracer. The last named variable on it starts the path."""
+    kind, path, suffix = "the object", type(chain[0]).__name__, ""
+    for i, holder in enumerate(chain[:-1]):
+        child, before = chain[i + 1], chain[i - 1] if i else None
+        if isinstance(holder, types.CellType) and i >= 2 and hasattr(chain[i - 2], "__code__"):
+            function = chain[i - 2]
+            index = next(n for n, cell in enumerate(function.__closure__) if cell is holder)
+            kind, path = "the variable", function.__code__.co_freevars[index]
+            suffix = f" that {function.__name__} closes over"
+        elif type(holder).__name__ == _MEMO and child is not getattr(holder, "__wrapped__", None):
+            if child is not vars(holder):
+                return f"the memo of `{holder.__qualname__}` (functools.cache)"
+        elif isinstance(holder, dict):
+            key = next((k for k, v in list(holder.items()) if v is child), "...")
+            if id(holder) in modules:
+                kind, path, suffix = "the global", key, f" of module {modules[id(holder)]}"
+            elif isinstance(before, Arguments):
+                kind, path, suffix = "the argument", key, ""
+            elif isinstance(before, type) or getattr(before, "__dict__", None) is holder:
+                path += f".{key}"
+            else:
+                path += f"[{key!r}]"
+        elif isinstance(holder, list | tuple | collections.deque):
+            path += "".join(f"[{n}]" for n, item in enumerate(holder) if item is child)[:16]
+        elif isinstance(holder, types.MethodType) and child is holder.__self__:
+            kind, path, suffix = "the attribute", "self", f" of a {type(child).__name__}"
+        elif not isinstance(holder, Arguments):
+            path += "".join(f".{name}" for name in _attributes_holding(holder, child))
+    return f"{kind} `{path}`{suffix}"
+
+
+def _attributes_holding(holder: Any, child: Any) -> list[str]:
+    names = [*getattr(holder, "__dict__", ()), *getattr(type(holder), "__slots__", ())]
+    return [name for name in names if getattr(holder, name, None) is child][:1]
+
+
+class Arguments:
+    """Arguments by name, as a root that `find_holder` describes by those names."""
+
+    __slots__ = ("named",)
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        self.named = named

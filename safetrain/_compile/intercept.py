@@ -1,0 +1,61 @@
+"""Run code as it is, but hand chosen primitives to functions of our own.
+
+This is JAX's extension point for interpreters. It is local to a thread and a `with` block, and it
+makes no tracers: concrete values stay concrete, so any Python runs under it unchanged.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+
+from safetrain._compat import EVAL_TRACE, current_trace
+
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+"""`(primitive, args, params) -> results`, or `NotImplemented` to leave the call to JAX."""
+
+
+class _Intercept(jax.core.Trace):
+    def __init__(self, parent: Any, handlers: Mapping[Any, Handler]) -> None:
+        super().__init__()
+        self.parent_trace = parent
+        self.requires_low = parent.requires_low
+        self._handlers = handlers
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        handler = self._handlers.get(primitive)
+        if handler is not None:
+            with jex.set_current_trace(self.parent_trace):
+                results = handler(primitive, args, params)
+            if results is not NotImplemented:
+                return results
+        return self.parent_trace.process_primitive(primitive, args, params)
+
+    def stage_value(self, value: Any) -> Any:
+        return self.parent_trace.stage_value(value)
+
+    def process_custom_jvp_call(self, *args: Any, **kwargs: Any) -> Any:
+        return self.parent_trace.process_custom_jvp_call(*args, **kwargs)
+
+    def process_custom_vjp_call(self, *args: Any, **kwargs: Any) -> Any:
+        return self.parent_trace.process_custom_vjp_call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent_trace, name)
+
+
+@contextmanager
+def intercept(handlers: Mapping[Any, Handler]) -> Iterator[None]:
+    """Send each primitive in `handlers` to its handler, which runs outside the interception."""
+    with jex.set_current_trace(_Intercept(current_trace(), handlers)):
+        yield
+
+
+def untransformed() -> bool:
+    """Whether no JAX transformation encloses the caller."""
+    trace = jex.find_top_trace(())
+    while type(trace) is _Intercept:
+        trace = trace.parent_trace
+    return trace is EVAL_TRACE
