@@ -1,0 +1,1 @@
+"""Compare safetrain with upstream JAX, Optax and Flax."""

@@ -1,0 +1,1 @@
+"""Optimizers that compile once and compare by value."""

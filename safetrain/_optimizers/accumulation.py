@@ -1,0 +1,116 @@
+"""`MultiSteps`, with the inner optimizer run on the emitting step alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from safetrain._optimizers.wrappers import library_function
+from safetrain.errors import InvalidArgumentError
+
+
+@library_function
+def multi_steps(
+    opt: Any, every_k: Any, use_grad_mean: bool, should_skip: Any, accumulator_dtype: Any
+) -> optax.GradientTransformationExtraArgs:
+    upstream = optax.MultiSteps(opt, every_k, use_grad_mean, should_skip, accumulator_dtype)
+    dtype = accumulator_dtype and jax.dtypes.canonicalize_dtype(accumulator_dtype)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        k = every_k(state.gradient_step) if callable(every_k) else every_k
+        skip, skip_state = None, ()
+        if should_skip is not None:
+            skip, skip_state = should_skip(updates, state.gradient_step, params)
+            _check_verdict(skip)
+
+        def accumulate(grad: Any, total: Any) -> Any:
+            new = total + (grad - total) / (state.mini_step + 1) if use_grad_mean else total + grad
+            return new if skip is None else jnp.where(skip, total, new)
+
+        def inner_step(totals: Any) -> Any:
+            grads = optax.tree.cast_like(totals, updates)
+            return upstream.inner_opt.update(grads, inner_state, params=params, **extra_args)
+
+        def emit(totals: Any) -> Any:
+            final, new_state = inner_step(totals)
+            new_state = jax.tree.map(_cast_like, new_state, inner_state)
+            return final, new_state, optax.tree.zeros_like(totals, dtype)
+
+        def hold(totals: Any) -> Any:
+            final = optax.tree.zeros_like(jax.eval_shape(lambda t: inner_step(t)[0], totals))
+            return final, inner_state, optax.tree.cast(totals, dtype)
+
+        inner_state = state.inner_opt_state
+        emitting = state.mini_step == k - 1
+        mini_step = optax.safe_increment(state.mini_step) % k
+        if skip is not None:
+            emitting &= ~skip
+            mini_step = jnp.where(skip, state.mini_step, mini_step)
+        totals = jax.tree.map(accumulate, updates, state.acc_grads)
+        final, new_inner, totals = jax.lax.cond(emitting, emit, hold, totals)
+        gradient_step = state.gradient_step
+        gradient_step = jnp.where(emitting, optax.safe_increment(gradient_step), gradient_step)
+        return final, optax.MultiStepsState(mini_step, gradient_step, new_inner, totals, skip_state)
+
+    return optax.GradientTransformationExtraArgs(upstream.init, update)
+
+
+def _cast_like(new: Any, old: Any) -> Any:
+    return new if jax.typeof(new).dtype == jax.typeof(old).dtype else new.astype(old.dtype)
+
+
+def _check_verdict(skip: Any) -> None:
+    if (jnp.result_type(skip), jnp.shape(skip)) != (jnp.bool_, ()):
+        raise InvalidArgumentError(
+            "The `should_skip_update_fn` function should return a boolean scalar array first, but "
+            f"gave {jax.typeof(skip).str_short()}. Reduce it with jnp.any."
+        )
+
+
+class MultiSteps(optax.MultiSteps):
+    __doc__ = optax.MultiSteps.__doc__
+
+    def __init__(
+        self,
+        opt: optax.GradientTransformation,
+        every_k_schedule: Any,
+        use_grad_mean: bool = True,
+        should_skip_update_fn: Any = None,
+        accumulator_dtype: Any = jnp.float32,
+    ) -> None:
+        if isinstance(every_k_schedule, int) and every_k_schedule < 1:
+            raise InvalidArgumentError(
+                f"every_k_schedule is {every_k_schedule}, so no update would ever be applied. "
+                "Pass the number of steps to accumulate, 1 or more."
+            )
+        self._opt = opt
+        self._tx = multi_steps(
+            opt, every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype
+        )
+
+    @property
+    def inner_opt(self) -> optax.GradientTransformationExtraArgs:
+        """The wrapped optimizer."""
+        return optax.with_extra_args_support(self._opt)
+
+    def init(self, params: Any) -> optax.MultiStepsState:
+        """The initial state."""
+        return self._tx.init(params)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        """Accumulate `updates`. The result is zero except on every k-th step."""
+        return self._tx.update(updates, state, params, **extra_args)
+
+    def gradient_transformation(self) -> optax.GradientTransformation:
+        """This optimizer as an `init` and `update` pair."""
+        return optax.GradientTransformation(*self._tx)
+
+    def as_recipe_argument(self) -> optax.GradientTransformationExtraArgs:
+        return self._tx
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MultiSteps) and type(other) is type(self) and self._tx == other._tx
+
+    def __hash__(self) -> int:
+        return hash(self._tx)

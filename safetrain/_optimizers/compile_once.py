@@ -1,0 +1,39 @@
+"""`safetrain.compile_once`."""
+
+from typing import Any
+
+import optax
+
+from safetrain._optimizers.parts import Made, Pure
+from safetrain._optimizers.wrappers import library_function
+from safetrain.errors import InvalidArgumentError
+
+
+def compile_once(tx: Any) -> optax.GradientTransformation:
+    """Give another library's transformation the treatment of `safetrain.optax`'s own.
+
+    Its un-jitted `update` runs as one program, its initial state is safe to donate, and it equals
+    another made from the same code and values.
+
+    This assumes that `tx.update` is pure: that it reads no configuration that changes, draws no
+    host random numbers and has no side effects, and likewise any schedule inside it. It is traced
+    once for each signature, so such things would be frozen. Callables passed to `update` are still
+    evaluated on every step, and an `update` that cannot be traced runs un-jitted.
+
+    Args:
+        tx: Anything with Optax's `init` and `update`. One of ours is returned as it is.
+    """
+    if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
+        raise InvalidArgumentError(
+            f"tx must have `init` and `update` functions, but is a {type(tx).__name__}. If it is "
+            "a factory, call it first: compile_once(factory(learning_rate))."
+        )
+    if isinstance(tx.init, Made) and isinstance(tx.update, Made):
+        return tx
+    return compiled(Pure(tx.init), Pure(tx.update), type(tx) is not optax.GradientTransformation)
+
+
+@library_function
+def compiled(init: Any, update: Any, extra_args: bool) -> optax.GradientTransformation:
+    kind = optax.GradientTransformationExtraArgs if extra_args else optax.GradientTransformation
+    return kind(init, update)

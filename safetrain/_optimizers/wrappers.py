@@ -1,0 +1,131 @@
+"""Our versions of Optax's functions, and of the transformations and functions that they return."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import optax
+
+from safetrain._compat import is_staging
+from safetrain._compile.eager import run_eagerly
+from safetrain._compile.keys import Key
+from safetrain._optimizers import runner
+from safetrain._optimizers.initial_state import settled
+from safetrain._optimizers.parts import Made, Opaque, Parts, Splitter, library
+from safetrain._optimizers.recipe import Recipe, to_upstream
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def library_function(fn: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Our version of `fn`, which must depend on nothing but its arguments."""
+
+    @functools.wraps(fn, updated=())
+    def ours(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return _call(ours, fn, args, kwargs)
+
+    library[ours] = library[fn] = fn
+    return ours
+
+
+def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `fn`. Only its result tells a factory from a function of arrays."""
+
+    def plainly() -> Any:
+        result = fn(*to_upstream(args), **to_upstream(kwargs))
+        if isinstance(result, optax.GradientTransformation):
+            recipe = Recipe(callee, args, kwargs, result)
+            return type(result)(Init(recipe), Update(recipe))
+        if callable(result) and jax.tree_util.all_leaves([result]):
+            given = any(result is arg for arg in (*args, *kwargs.values()))
+            return result if given else Function(Recipe(callee, args, kwargs, result))
+        return result
+
+    if is_staging() or jax.config.jax_disable_jit:
+        return plainly()
+    kinds = set(map(type, jax.tree_util.tree_leaves((args, kwargs))))
+    # A Python or NumPy number may be an axis, or get double precision, so those stay un-jitted.
+    if kinds and all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
+        parts = _split_call(callee, args, kwargs)
+        if parts is not None and not parts.callables:
+            return runner.run(parts, plainly)
+    return run_eagerly(plainly)
+
+
+def _split_call(callee: Any, args: Any, kwargs: Any) -> Parts | None:
+    split = Splitter()
+    try:
+        layouts = [split.settings(callee), *map(split.data, args)]
+        for name, value in kwargs.items():
+            # An Equinox model is callable too, but as `params` or `grad` it is data.
+            is_function = callable(value) and name not in ("updates", "params", "grad")
+            layouts.append(split.settings(value, (), False) if is_function else split.data(value))
+    except Opaque:
+        return None
+    return Parts(Key(tuple(kwargs), *layouts), split.arrays, split.callables)
+
+
+class _ByRecipe(Made):
+    """Equal, hashed, copied and pickled by the call that made it."""
+
+    attribute: str | None = None
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.__wrapped__ = to_upstream(self)
+
+    def snapshot_key(self) -> Hashable:
+        return self.recipe.key, self.attribute
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.snapshot_key() == other.snapshot_key()  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.snapshot_key())
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.recipe,)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self.recipe) + (f".{self.attribute}" if self.attribute else "")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name not in ("__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class Function(_ByRecipe):
+    """A function that the library returned: a schedule, or an injected factory."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, self.__wrapped__, args, kwargs)
+
+
+class Init(_ByRecipe):
+    """A transformation's `init`."""
+
+    attribute = "init"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = self.__wrapped__(*args, **kwargs)
+        parts = self.recipe.parts
+        return settled(state, (args, kwargs), parts.arrays if parts else [])
+
+
+class Update(_ByRecipe):
+    """A transformation's `update`. Inside a jitted function it is upstream's own."""
+
+    attribute = "update"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_staging() or jax.config.jax_disable_jit:
+            return self.__wrapped__(*args, **kwargs)
+        plainly = functools.partial(self.__wrapped__, *args, **kwargs)
+        parts = _split_call(self, args, kwargs)
+        return run_eagerly(plainly) if parts is None else runner.run(parts, plainly)

@@ -1,0 +1,112 @@
+"""Every factory, schedule and utility, crossed with every invariant. `--full` runs all rows."""
+
+import copy
+import pickle
+import types
+
+import jax
+import optax as upstream
+import pytest
+
+from benchmarks.workloads import optax_table as table
+from safetrain import optax
+from safetrain._optimizers import runner
+from safetrain._optimizers.namespace import is_submodule
+from tests.probes import assert_same, compiles, no_compiles
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+ROWS = [*table.FACTORIES, *table.SCHEDULES, *table.UTILITIES]
+QUICK = {*table.RECOMPILING, *ROWS[::8]}
+BATCHES = [table.batch(i) for i in range(4)]
+GROWS = {"monitor"}  # Its first update adds entries to its state.
+
+
+def rows(names):
+    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in names]
+
+
+def public(module, prefix=""):
+    for name, value in vars(module).items():
+        if name.startswith("_"):
+            continue
+        yield prefix + name, value
+        if is_submodule(value, module):
+            yield from public(value, f"{prefix}{name}.")
+
+
+def test_the_table_covers_the_installed_optax():
+    covered = {id(table.find(upstream, name)) for name in ROWS}
+    missing = [
+        name
+        for name, value in public(upstream)
+        if id(value) not in covered and table.find(optax, name) is not value
+        if not isinstance(value, types.ModuleType)
+    ]
+    assert missing == []
+    assert len(table.RECOMPILING) == 36
+    assert set(table.RECOMPILING) <= set(ROWS)
+
+
+def run(state, step, batches):
+    results = []
+    for batch in batches:
+        result, state = step(state, batch)
+        results.append((result, state))
+    return results
+
+
+@pytest.mark.parametrize("name", rows(ROWS))
+def test_same_results_and_state_without_recompiling(name):
+    state, step = table.row(optax, name)
+    warm_up = 2 if name in GROWS else 1
+    ours = run(state, step, BATCHES[:warm_up])
+    with no_compiles():
+        ours += run(ours[-1][1], step, BATCHES[warm_up:])
+    first, step = table.row(upstream, name)
+    assert_same(state, first)
+    if name in table.RECOMPILING:
+        step = jax.jit(step)  # Un-jitted, these take seconds a step.
+    assert_same(ours, run(first, step, BATCHES), rtol=2e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", rows(table.FACTORIES))
+def test_compiled_donatable_and_no_larger(name, monkeypatch):
+    state, step = table.row(optax, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "run_eagerly", _only_for_users)
+        step(state, BATCHES[0])
+    jitted = jax.jit(step, donate_argnums=0)
+    for _ in range(2 if name in GROWS else 1):
+        state = jitted(state, BATCHES[0])[1]
+    with no_compiles():
+        jitted(state, BATCHES[1])
+    if "radam" not in name and name != "MultiSteps":
+        theirs = table.row(upstream, name)[1]
+        programs = [
+            str(jax.make_jaxpr(f)(table.row(optax, name)[0], BATCHES[0])) for f in (step, theirs)
+        ]
+        assert programs[0].count("\n") == programs[1].count("\n")
+
+
+def _only_for_users(fn, *args, **kwargs):
+    assert args, "the update fell back to the un-jitted path"
+    assert fn is not runner._resume, "the update fell back to the un-jitted path"
+    return fn(*args, **kwargs)
+
+
+@pytest.mark.parametrize("name", [*table.FACTORIES, *table.SCHEDULES])
+def test_equal_by_value(name):
+    one, other = table.build(optax, name), table.build(optax, name)
+    assert one == other == copy.deepcopy(one) == pickle.loads(pickle.dumps(one))
+    assert hash(one) == hash(other)
+    if name in table.FACTORIES:
+        assert isinstance(one, type(table.build(upstream, name)))
+
+
+def test_the_probe_sees_upstream_recompile():
+    state, step = table.row(upstream, "apply_if_finite")
+    state = step(state, BATCHES[0])[1]
+    with compiles() as names:
+        step(state, BATCHES[1])
+    assert names
