@@ -1,0 +1,1 @@
+"""Linen layers, and the loop that both `Repeat`s share."""

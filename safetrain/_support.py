@@ -1,0 +1,118 @@
+"""Small things that inference and training both need."""
+
+import contextlib
+import gc
+import numbers
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from safetrain.errors import InvalidArgumentError
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InvalidArgumentError(f"{name} must be an integer, {least} or more, but is {value!r}.")
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def is_loader(data: Any) -> bool:
+    """Whether `data` yields batches, rather than being an array or a pytree of them."""
+    is_leaf = jax.tree_util.all_leaves([data]) and not hasattr(data, "__array__")
+    iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+    return is_leaf and iterable and not isinstance(data, str | bytes)
+
+
+def count_examples(tree: Any, name: str) -> int:
+    """The leading dimension that all arrays in `tree` share."""
+    sizes = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        where = name + jax.tree_util.keystr(path)
+        if not getattr(leaf, "shape", None):
+            raise InvalidArgumentError(
+                f"{where} is a {type(leaf).__name__} without a leading dimension. Every leaf must "
+                "be an array with one row for each example; convert lists with np.asarray."
+            )
+        sizes[where] = leaf.shape[0]
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{where} has {size}" for where, size in sizes.items())
+        raise InvalidArgumentError(
+            f"The arrays in {name} have unequal leading dimensions: {listed}. Give each one row "
+            "for each example."
+        )
+    if not any(sizes.values()):
+        raise empty_error(name)
+    return int(next(iter(sizes.values())))
+
+
+def empty_error(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} is empty. Pass at least one example.")
+
+
+def difference(expected: dict[str, Any], given: dict[str, Any]) -> str | None:
+    """The first way in which two tables of leaf types differ, in words."""
+    for path in {**expected, **given}:
+        if path not in given:
+            return f"{path} is missing"
+        if path not in expected:
+            return f"{path} is unexpected"
+        if given[path] != expected[path]:
+            return f"{path} is {given[path]} instead of {expected[path]}"
+    return None
+
+
+def type_name(array: Any) -> str:
+    """Such as `float32[3, 4]`, for the dtype that JAX would give it."""
+    return f"{jax.dtypes.canonicalize_dtype(array.dtype, True)}{list(array.shape)}"
+
+
+class _Cycle:
+    def __init__(self) -> None:
+        self.me = self
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[None]:
+    """Free the reference cycles made in the block. NNX's graph functions leave arrays in them."""
+    marker = _Cycle()  # No younger than anything made in the block.
+    ref = weakref.ref(marker)
+    try:
+        yield
+    finally:
+        del marker
+        gc.collect(1)
+        if ref() is not None:
+            gc.collect()
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int | None, show: bool | None) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count, note)`. By default the bar shows only on a terminal."""
+    if not (sys.stderr is not None and sys.stderr.isatty() if show is None else show):
+        yield lambda count, note=None: None
+        return
+    from rich import console, progress
+
+    columns = (
+        *progress.Progress.get_default_columns(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[note]}", markup=False),
+    )
+    screen = console.Console(stderr=True)
+    redirect = sys.stdout.isatty()
+    with progress.Progress(*columns, console=screen, redirect_stdout=redirect) as bar:
+        task = bar.add_task(label, total=total, note="")
+
+        def advance(count: int, note: str | None = None) -> None:
+            bar.advance(task, count)
+            if note is not None:
+                bar.update(task, note=note)
+
+        yield advance
