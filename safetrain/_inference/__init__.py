@@ -1,0 +1,1 @@
+"""Prediction, and measuring its speed."""
