@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,14 @@ SIGNATURES = 256
 """How many argument signatures one function remembers. A forgotten one is traced again."""
 
 Call = Callable[..., Any]
+
+
+class _Bound(NamedTuple):
+    """A function of the caller's arguments that runs `program`, which this keeps alive."""
+
+    call: Call
+    program: programs.Program
+    captured: tuple[Any, ...]
 
 
 def miss(*args: Any, **kwargs: Any) -> Any:
@@ -76,12 +84,14 @@ class Slot:
                 return programs.vouching(call, *args, **kwargs)
             except Miss:
                 pass  # The cache evicted the program.
-        if self._guard is None:
-            staged = Staged(fn, *args, **kwargs)
-        else:
-            staged = self._guard.run(fn, lambda watched: Staged(watched, *args, **kwargs))
-        call, _program = self._bind(staged, tree, args, kwargs)
-        if not any(isinstance(array, jax.core.Tracer) for array in staged.captured):
+
+        # The guard looks after the jaxpr has gone, when it is cheapest to see that nothing is left.
+        def trace(fn: Call) -> _Bound:
+            return self._bind(Staged(fn, *args, **kwargs), tree, args, kwargs)
+
+        bound = trace(fn) if self._guard is None else self._guard.run(fn, trace)
+        call = bound.call
+        if not any(isinstance(array, jax.core.Tracer) for array in bound.captured):
             self._remember(signature, call, args, kwargs)
         return programs.vouching(call, *args, **kwargs)
 
@@ -90,8 +100,7 @@ class Slot:
         _put(self._likely, _outline(args, kwargs), call)
         self.call = call if len(self._exact) == 1 else functools.partial(_route, self._likely)
 
-    def _bind(self, staged: Staged, tree: Any, args: Any, kwargs: Any) -> tuple[Call, Any]:
-        """A function of the caller's arguments that runs the program, and that program."""
+    def _bind(self, staged: Staged, tree: Any, args: Any, kwargs: Any) -> _Bound:
         options = dict(self._options)
         numbers = options.pop("donate_argnums", ())
         names = options.pop("donate_argnames", ())
@@ -135,7 +144,7 @@ class Slot:
             call = functools.partial(_flatten_arguments, call, tree)
         if flat_out:
             call = functools.partial(_unflatten_result, call, staged.out_tree)
-        return call, program
+        return _Bound(call, program, captured)
 
 
 class Table:

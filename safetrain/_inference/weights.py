@@ -1,7 +1,6 @@
 """A model's weights on the device, as few arguments as is worthwhile."""
 
 import collections
-import math
 from typing import Any
 
 import jax
@@ -10,8 +9,8 @@ import numpy as np
 from safetrain._support import difference, is_array, type_name
 from safetrain.errors import InvalidArgumentError
 
-# Each argument of a call costs a fixed time, so small arrays travel together in one buffer.
-# The total is bounded because the caller may keep its own copy of them on the device.
+# On the CPU each argument of a call costs more than copying a small array does, so small arrays of
+# one type travel stacked. The total is bounded because the caller may keep its own copy of them.
 _SMALL_BYTES = 1 << 14
 _PACKED_BYTES = 1 << 20
 _WORTH_PACKING = 16
@@ -25,24 +24,11 @@ class Layout:
         self._types = _types(tree)
         self._fixed = {i: leaf for i, leaf in enumerate(leaves) if not _is_weight(leaf)}
         arrays = {i: _as_array(leaf) for i, leaf in enumerate(leaves) if _is_weight(leaf)}
-        self._shapes = {i: array.shape for i, array in arrays.items()}
         self._shardings = {i: _pinned(array) for i, array in arrays.items()}
         self._weak = {
             i for i, x in arrays.items() if jax.typeof(leaves[i]).weak_type and not x.ndim
         }
-        small: dict[Any, list[int]] = collections.defaultdict(list)
-        room = _PACKED_BYTES
-        for i in sorted(arrays, key=lambda i: arrays[i].nbytes):
-            array, sharding = arrays[i], self._shardings[i]
-            ordinary = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
-            on_one_device = sharding is None or isinstance(
-                sharding, jax.sharding.SingleDeviceSharding
-            )
-            fits = array.nbytes <= min(_SMALL_BYTES, room)
-            if fits and ordinary and on_one_device and i not in self._weak:
-                room -= array.nbytes
-                small[jax.dtypes.canonicalize_dtype(array.dtype), sharding].append(i)
-        self._packs = [sorted(group) for group in small.values() if len(group) >= _WORTH_PACKING]
+        self._packs = _packs({i: x for i, x in arrays.items() if i not in self._weak})
         self._alone = sorted(arrays.keys() - {i for pack in self._packs for i in pack})
 
     def load(self, tree: Any) -> tuple[jax.Array, ...]:
@@ -59,10 +45,11 @@ class Layout:
             if id(leaves[i]) not in placed:
                 placed[id(leaves[i])] = self._place(leaves[i], i)
         packs = [
-            self._place(np.concatenate([np.asarray(leaves[i]).ravel() for i in pack]), pack[0])
+            self._place(np.stack([np.asarray(leaves[i]) for i in pack]), pack[0])
             for pack in self._packs
         ]
-        return *(placed[id(leaves[i])] for i in self._alone), *packs
+        zero = [jax.device_put(np.uint32(0))] if packs else []
+        return *(placed[id(leaves[i])] for i in self._alone), *packs, *zero
 
     def _place(self, leaf: Any, index: int) -> jax.Array:
         """`leaf` with the placement and type of the leaf it replaces, so that nothing compiles."""
@@ -78,15 +65,33 @@ class Layout:
     def unpack(self, arguments: tuple[jax.Array, ...]) -> Any:
         """The tree of weights, inside a traced function."""
         leaves = {**self._fixed, **dict(zip(self._alone, arguments, strict=False))}
-        for pack, buffer in zip(self._packs, arguments[len(self._alone) :], strict=True):
-            start = 0
-            for i in pack:
-                end = start + math.prod(self._shapes[i])
-                leaves[i], start = (
-                    jax.lax.slice(buffer, [start], [end]).reshape(self._shapes[i]),
-                    end,
-                )
+        # The row is counted at run time, so that XLA compiles one kernel for all rows of a stack.
+        # Constant rows take four times as long to compile.
+        rows = [arguments[-1]] if self._packs else []
+        for pack, stack in zip(self._packs, arguments[len(self._alone) :], strict=False):
+            while len(rows) < len(pack):
+                rows.append(jax.lax.optimization_barrier(rows[-1] + 1))
+            for i, row in zip(pack, rows, strict=False):
+                leaves[i] = jax.lax.dynamic_index_in_dim(stack, row, keepdims=False)
         return self._structure.unflatten([leaves[i] for i in range(len(leaves))])
+
+
+def _packs(arrays: dict[int, Any]) -> list[list[int]]:
+    """The groups of leaves to stack."""
+    groups: dict[Any, list[int]] = collections.defaultdict(list)
+    for i, array in arrays.items():
+        sharding = _pinned(array)
+        devices = jax.devices()[:1] if sharding is None else list(sharding.device_set)
+        ordinary = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+        if ordinary and array.nbytes <= _SMALL_BYTES and [d.platform for d in devices] == ["cpu"]:
+            groups[type_name(array), sharding].append(i)
+    packs, room = [], _PACKED_BYTES
+    for group in groups.values():
+        size = len(group) * arrays[group[0]].nbytes
+        if len(group) >= _WORTH_PACKING and size <= room:
+            packs.append(group)
+            room -= size
+    return packs
 
 
 def _is_weight(leaf: Any) -> bool:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from safetrain._compile.staging import Staged
 from safetrain._optimizers.wrappers import library_function
 from safetrain.errors import InvalidArgumentError
 
@@ -28,32 +29,61 @@ def multi_steps(
             new = total + (grad - total) / (state.mini_step + 1) if use_grad_mean else total + grad
             return new if skip is None else jnp.where(skip, total, new)
 
-        def inner_step(totals: Any) -> Any:
+        def inner_step(totals: Any, inner_state: Any) -> Any:
             grads = optax.tree.cast_like(totals, updates)
-            return upstream.inner_opt.update(grads, inner_state, params=params, **extra_args)
+            final, new = upstream.inner_opt.update(grads, inner_state, params=params, **extra_args)
+            return final, jax.tree.map(_cast_like, new, inner_state)
 
-        def emit(totals: Any) -> Any:
-            final, new_state = inner_step(totals)
-            new_state = jax.tree.map(_cast_like, new_state, inner_state)
-            return final, new_state, optax.tree.zeros_like(totals, dtype)
-
-        def hold(totals: Any) -> Any:
-            final = optax.tree.zeros_like(jax.eval_shape(lambda t: inner_step(t)[0], totals))
-            return final, inner_state, optax.tree.cast(totals, dtype)
-
-        inner_state = state.inner_opt_state
         emitting = state.mini_step == k - 1
         mini_step = optax.safe_increment(state.mini_step) % k
         if skip is not None:
             emitting &= ~skip
             mini_step = jnp.where(skip, state.mini_step, mini_step)
         totals = jax.tree.map(accumulate, updates, state.acc_grads)
-        final, new_inner, totals = jax.lax.cond(emitting, emit, hold, totals)
+        final, new_inner, totals = _emit_if(emitting, inner_step, totals, state.inner_opt_state)
+        totals = optax.tree.cast(totals, dtype)
         gradient_step = state.gradient_step
         gradient_step = jnp.where(emitting, optax.safe_increment(gradient_step), gradient_step)
         return final, optax.MultiStepsState(mini_step, gradient_step, new_inner, totals, skip_state)
 
     return optax.GradientTransformationExtraArgs(upstream.init, update)
+
+
+def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> tuple[Any, Any, Any]:
+    """The updates, inner state and totals: from `inner_step` and zeroed, or zero and unchanged."""
+    step = Staged(inner_step, totals, inner_state)
+    types = step.out_tree.unflatten([var.aval for var in step.jaxpr.outvars])[0]
+
+    def either(emitted: Any, held: Any) -> Any:
+        return jnp.where(emitting, emitted, held)
+
+    if not _fits_in(types, totals):
+        zeros = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
+        final, state = jax.lax.cond(
+            emitting, step.evaluate, lambda t, s: (zeros, s), totals, inner_state
+        )
+        return final, state, jax.tree.map(lambda total: either(0, total), totals)
+
+    # The updates take the totals' place. With one branch the identity, XLA runs the other in
+    # place; any other arrangement copies the whole state on every step.
+    def emit(totals: Any, state: Any) -> Any:
+        final, state = step.evaluate(totals, state)
+        return jax.tree.map(_cast_like, final, totals), state
+
+    shared, state = jax.lax.cond(emitting, emit, lambda *same: same, totals, inner_state)
+    final = jax.tree.map(lambda x, t: either(x, 0).astype(t.dtype), shared, types)
+    return final, state, jax.tree.map(lambda x: either(0, x), shared)
+
+
+def _fits_in(types: Any, totals: Any) -> bool:
+    """Whether arrays of `types` can be stored in `totals` without loss."""
+    if jax.tree.structure(types) != jax.tree.structure(totals):
+        return False
+    pairs = zip(jax.tree.leaves(types), jax.tree.leaves(totals), strict=True)
+    with jax.numpy_dtype_promotion("standard"):
+        return all(
+            (a.shape, jnp.promote_types(a.dtype, b.dtype)) == (b.shape, b.dtype) for a, b in pairs
+        )
 
 
 def _cast_like(new: Any, old: Any) -> Any:

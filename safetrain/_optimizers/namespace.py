@@ -14,7 +14,8 @@ from safetrain._optimizers.parts import library
 from safetrain._optimizers.radam import radam, scale_by_radam
 from safetrain._optimizers.wrappers import library_function
 
-_ours: dict[int, Any] = {
+# Ours, by the id of the upstream object that it replaces.
+counterparts: dict[int, Any] = {
     id(optax.radam): radam,
     id(optax.scale_by_radam): scale_by_radam,
     id(optax.MultiSteps): MultiSteps,
@@ -44,21 +45,21 @@ def is_submodule(value: Any, parent: types.ModuleType) -> bool:
 
 
 def _counterpart(module: str, name: str, value: Any) -> Any:
-    if id(value) in _ours:
-        return _ours[id(value)]
+    if id(value) in counterparts:
+        return counterparts[id(value)]
     if isinstance(value, types.ModuleType):
         path = f"{module}.{name}"
         ours: Any = types.ModuleType(path)
         ours.__spec__ = importlib.machinery.ModuleSpec(path, None, is_package=True)
         ours.__path__ = []
-        sys.modules[path] = _ours[id(value)] = ours
+        sys.modules[path] = counterparts[id(value)] = ours
         mirror(path, value)
     elif not _is_optax_function(value):
         return value
     elif _is_tree_helper(value):
         ours = library[value] = value
     else:
-        ours = _ours[id(value)] = library_function(value)
+        ours = counterparts[id(value)] = library_function(value)
         ours.__module__, ours.__name__, ours.__qualname__ = module, name, name
     return ours
 

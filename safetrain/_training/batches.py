@@ -13,7 +13,6 @@ from safetrain._support import check_count, count_examples, empty_error, is_load
 from safetrain.errors import InvalidArgumentError
 
 _CHUNK_BYTES = 1 << 20
-_CHUNK_STEPS = 64
 
 
 class Chunk(NamedTuple):
@@ -41,12 +40,12 @@ class Arrays:
         self._window = min(self._batch * accumulate, self.examples)
         self.steps: int | None = math.ceil(self.examples / self._window)
 
-    def chunks(self, start: int, shuffle: Any, several: bool, pause: int | None) -> Iterator[Chunk]:
+    def chunks(self, start: int, shuffle: Any, most: int, pause: int | None) -> Iterator[Chunk]:
         """One epoch's chunks from step `start` on.
 
         Args:
             shuffle: A seed for the order, or None to keep it.
-            several: Whether a chunk may hold more than one step.
+            most: The most steps that a chunk may hold.
             pause: End a chunk at each multiple of this many steps.
         """
         size, full = self._window, self.examples // self._window
@@ -56,8 +55,8 @@ class Arrays:
             np.random.default_rng(shuffle).shuffle(order)
         step_bytes = size * sum(x.nbytes for x in self._leaves) // self.examples
         capacity = 1
-        if several and full > 1:
-            capacity = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(step_bytes, 1)))
+        if full > 1:
+            capacity = max(1, min(most, _CHUNK_BYTES // max(step_bytes, 1)))
         step = start
         while step * size < self.examples:
             steps = min(capacity, full - step, pause - step % pause if pause else capacity) or 1
@@ -141,7 +140,7 @@ class Loader:
             )
         return batch
 
-    def chunks(self, start: int, shuffle: Any, several: bool, pause: int | None) -> Iterator[Chunk]:
+    def chunks(self, start: int, shuffle: Any, most: int, pause: int | None) -> Iterator[Chunk]:
         batches = self._opened.pop() if self._opened else self._open()
         batches = itertools.islice(batches, start * self._accumulate, None)
         while window := list(itertools.islice(batches, self._accumulate)):

@@ -16,8 +16,10 @@ from safetrain._training.batches import Chunk
 from safetrain._training.objective import Carry, Objective
 from safetrain._training.placement import Placement
 
-# Above this, a step takes so much longer than a dispatch that grouping steps gains nothing.
+# A small model saves dispatches by grouping steps. A large one saves allocating its temporaries,
+# and groups few, since a dispatch cannot be interrupted.
 _SMALL_MODEL_BYTES = 1 << 22
+_STEPS_IF_SMALL, _STEPS_IF_LARGE = 64, 8
 
 
 class Engine:
@@ -30,7 +32,8 @@ class Engine:
 
     def __init__(self, objective: Objective, placement: Placement, carry: Carry, ahead: int):
         self.carry, self.healthy = carry, True
-        self.small = sum(x.nbytes for x in jax.tree.leaves(carry.trainable)) <= _SMALL_MODEL_BYTES
+        small = sum(x.nbytes for x in jax.tree.leaves(carry.trainable)) <= _SMALL_MODEL_BYTES
+        self.most_steps = _STEPS_IF_SMALL if small else _STEPS_IF_LARGE
         self._placement, self._ahead = placement, ahead
         self._ok = placement.copy_in(np.True_)
         training: dict[str, Any] = {"donate_argnums": (0, 1)}
@@ -53,9 +56,9 @@ class Engine:
             return report
 
         for steps, examples, (done, metrics) in self._pipeline(send, chunks):
+            self.healthy = bool(done == steps)
             yield examples, {name: values[:done] for name, values in metrics.items()}
-            if done < steps:
-                self.healthy = False
+            if not self.healthy:
                 return
 
     def evaluate(self, chunks: Iterable[Chunk]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
@@ -103,17 +106,6 @@ def _named(fn: Callable[..., Any], objective: Objective) -> Callable[..., Any]:
 
 
 def _train(objective: Objective, carry: Carry, ok: Any, groups: list[Any], steps: Any) -> Any:
-    def attempt(carry: Carry, ok: Any, window: list[Any]) -> tuple[Carry, Any, dict[str, Any]]:
-        new, metrics, grads = objective.step(carry, window)
-        ok &= jnp.isfinite(metrics["loss"])
-        if not objective.guards_itself:
-            ok &= all_finite(grads)
-        return (
-            jax.tree.map(lambda a, b: a if a is b else jnp.where(ok, a, b), new, carry),
-            ok,
-            metrics,
-        )
-
     def window_at(i: Any) -> list[Any]:
         return jax.tree.map(lambda x: x[i], groups)
 
@@ -121,31 +113,24 @@ def _train(objective: Objective, carry: Carry, ok: Any, groups: list[Any], steps
 
     def run() -> Any:
         if capacity == 1:
-            new, still_ok, metrics = attempt(carry, ok, window_at(0))
+            new, metrics, still_ok = objective.step(carry, window_at(0), ok)
             return new, still_ok, jax.tree.map(lambda x: x[None], metrics)
         # Traced once, outside the loop, because the loop must be given its metrics' names.
-        once = Staged(attempt, carry, ok, window_at(0))
-        names = list(once.out_tree.unflatten(once.jaxpr.outvars)[2])
+        once = Staged(objective.step, carry, window_at(0), ok)
+        names = list(once.out_tree.unflatten(once.jaxpr.outvars)[1])
 
         def body(state: Any) -> Any:
             i, carry, ok, table = state
-            carry, ok, metrics = once.evaluate(carry, ok, window_at(i))
+            carry, metrics, ok = once.evaluate(carry, window_at(i), ok)
             return i + 1, carry, ok, {name: table[name].at[i].set(metrics[name]) for name in names}
 
         start = jnp.int32(0), carry, ok, {name: jnp.zeros(capacity) for name in names}
         return jax.lax.while_loop(lambda state: (state[0] < steps) & state[2], body, start)[1:]
 
-    loops = capacity > 1 or any(jax.tree.leaves(group)[0].shape[1] > 1 for group in groups)
-    new, still_ok, metrics = with_loop_convolutions(run) if loops or len(groups) > 1 else run()
+    new, still_ok, metrics = with_loop_convolutions(run)
     return new, still_ok, (new.step - carry.step, metrics)
 
 
 def _evaluate(objective: Objective, carry: Carry, groups: list[Any], index: Any) -> Any:
     metrics = objective.evaluate(carry, jax.tree.map(lambda x: x[0], groups), index)
     return jax.tree.map(lambda x: x[None], metrics)
-
-
-def all_finite(tree: Any) -> jax.Array:
-    """Whether no float in `tree` is NaN or infinite. Zero times either is NaN."""
-    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.all(jnp.array([jnp.isfinite((x * 0).sum()) for x in floats], bool))

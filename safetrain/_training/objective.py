@@ -45,17 +45,13 @@ def check_functions(loss_fn: Any, tx: Any) -> None:
 
 
 class Objective:
-    """The user's loss and optimizer, for one model.
-
-    Attributes:
-        guards_itself: The optimizer tests for NaNs, as `apply_if_finite` and `zero_nans` do.
-    """
+    """The user's loss and optimizer, for one model."""
 
     def __init__(self, loss_fn: Callable[..., Any], tx: Any, model: Model) -> None:
         self.loss_fn, self._tx, self.model = loss_fn, tx, model
         self._keywords = _keywords(loss_fn)
         self._extras: tuple[str, ...] | None = None
-        self.guards_itself = False
+        self._guards_itself = False  # It tests for NaNs, as `apply_if_finite` and `zero_nans` do.
 
     def init(self, trainable: Any) -> Any:
         """The optimizer's state, with the tree and types that it has after a step."""
@@ -90,7 +86,7 @@ class Objective:
                 errors.append(error)
             else:
                 errors.clear()
-                self.guards_itself = any(map(_tests_finiteness, all_equations(jaxpr)))
+                self._guards_itself = any(map(_tests_finiteness, all_equations(jaxpr)))
                 return after
         # An optimizer that refuses a keyword says less about the real fault than one that ran.
         errors.sort(key=lambda error: "keyword" in str(error))
@@ -114,8 +110,11 @@ class Objective:
         }
         return self._tx.update(grads, state, params, **{n: offered[n] for n in self._extras or ()})
 
-    def step(self, carry: Carry, window: Window) -> tuple[Carry, dict[str, Any], Any]:
-        """The next carry, the window's metrics, and its gradients."""
+    def step(self, carry: Carry, window: Window, ok: Any = None) -> tuple[Carry, Any, Any]:
+        """The next carry, the window's metrics, and whether the step was taken.
+
+        Given `ok`, the step is taken only if that is true and the loss and gradients are finite.
+        """
         if self._extras is None:
             self._probe(carry.trainable, carry.opt_state)
         key = _step_key(carry, 0)
@@ -133,12 +132,19 @@ class Objective:
             return _mean_over(window, value, carry.rest, key)[1]
 
         rest, (metrics, grads) = _mean_over(window, with_gradient, carry.rest, key)
-        updates, opt_state = self._update(
-            grads, metrics["loss"].astype(float), carry.opt_state, carry.trainable, value_fn
-        )
-        trainable = optax.apply_updates(carry.trainable, updates)
-        opt_state = _like(opt_state, carry.opt_state, "The optimizer's state")
-        return Carry(trainable, rest, opt_state, carry.step + 1, carry.key_data), metrics, grads
+        loss = metrics["loss"]
+
+        def advance(carry: Carry) -> Carry:
+            updates, state = self._update(grads, loss, carry.opt_state, carry.trainable, value_fn)
+            trainable = optax.apply_updates(carry.trainable, updates)
+            state = _like(state, carry.opt_state, "The optimizer's state")
+            return Carry(trainable, rest, state, carry.step + 1, carry.key_data)
+
+        if ok is None:
+            return advance(carry), metrics, True
+        ok &= all_finite(loss if self._guards_itself else (loss, grads))
+        # XLA runs a branch in place when the other is the identity. Selecting would copy the state.
+        return jax.lax.cond(ok, advance, lambda carry: carry, carry), metrics, ok
 
     def evaluate(self, carry: Carry, window: Window, index: Any) -> dict[str, Any]:
         """The metrics of validation window `index`. Its key is the same in every epoch."""
@@ -275,3 +281,10 @@ def _like(new: Any, old: Any, what: str) -> Any:
 def _tests_finiteness(eqn: Any) -> bool:
     is_nan = eqn.primitive.name == "ne" and eqn.invars[0] is eqn.invars[1]
     return is_nan or eqn.primitive.name == "is_finite"
+
+
+def all_finite(tree: Any) -> jax.Array:
+    """Whether each float array in `tree` has a finite sum, which is the cheapest test to run."""
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    sums = [x.sum(dtype=jnp.float32 if x.dtype.itemsize < 4 else x.dtype) for x in floats]
+    return jnp.all(jnp.array([jnp.isfinite(total) for total in sums], bool))

@@ -11,9 +11,10 @@ import numpy as np
 from safetrain._support import progress_bar
 from safetrain._training.batches import Arrays, Chunk, Loader
 from safetrain._training.checkpoints import Checkpoints
-from safetrain._training.engine import Engine, all_finite
+from safetrain._training.engine import Engine
 from safetrain._training.history import Means, Progress
 from safetrain._training.model import Model
+from safetrain._training.objective import all_finite
 from safetrain._training.placement import Placement, to_host
 from safetrain._training.result import FitResult
 from safetrain.errors import CheckpointError, NonFiniteLossError
@@ -69,8 +70,7 @@ class Run:
         total = self.data.steps and self.data.steps * self.epochs
         with progress_bar("training", total, show_progress) as advance:
             advance(progress.steps)
-            while progress.epoch < self.epochs and not progress.out_of_patience(self.patience):
-                self._train_epoch(advance)
+            for _ in self._epochs(advance):
                 metrics = self._finish_epoch()
                 advance(0, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
                 if self.callback is not None:
@@ -82,29 +82,49 @@ class Run:
                         break
         self._check_parameters()
 
-    def _train_epoch(self, advance: Callable[..., None]) -> None:
+    def _epochs(self, advance: Callable[..., None]) -> Iterator[None]:
+        """Train, and yield at the end of each epoch."""
         progress, every = self.progress, self.checkpoint_every
-        seed = None if self.shuffle_seed is None else (self.shuffle_seed, progress.epoch)
-        chunks = self.data.chunks(progress.step_in_epoch, seed, self.engine.small, every)
-        while True:
-            before = progress.step_in_epoch
-            stretch = chunks if every is None else _first(every - before % every, chunks)
-            for report in self.engine.train(stretch):
-                steps = progress.current.add(*report)
-                progress.steps += steps
-                progress.step_in_epoch += steps
-                advance(steps)
-            if not self.engine.healthy:
-                raise self._failure(progress.steps + 1, "The loss or its gradient is")
-            if every is None or progress.step_in_epoch in (before, self.data.steps):
-                return
-            if progress.step_in_epoch % every == 0:
-                self._save()
+        watched = self.validation, self.callback, self.checkpoints
+        if isinstance(self.data, Arrays) and all(part is None for part in watched):
+            # Nothing looks at the state between epochs, so the device need not wait there.
+            chunks = itertools.chain.from_iterable(map(self._chunks, range(self.epochs)))
+            for report in self.engine.train(chunks):
+                advance(self._record(report))
+                if progress.step_in_epoch == self.data.steps:
+                    yield
+        while progress.epoch < self.epochs and not progress.out_of_patience(self.patience):
+            remaining = self._chunks(progress.epoch, progress.step_in_epoch)
+            while True:
+                before = progress.step_in_epoch
+                stretch = remaining if every is None else _first(every - before % every, remaining)
+                for report in self.engine.train(stretch):
+                    advance(self._record(report))
+                if every is None or progress.step_in_epoch == before:
+                    break
+                if (
+                    progress.step_in_epoch % every == 0
+                    and progress.step_in_epoch != self.data.steps
+                ):
+                    self._save()
+            yield
+
+    def _chunks(self, epoch: int, start: int = 0) -> Iterator[Chunk]:
+        seed = None if self.shuffle_seed is None else (self.shuffle_seed, epoch)
+        return self.data.chunks(start, seed, self.engine.most_steps, self.checkpoint_every)
+
+    def _record(self, report: Any) -> int:
+        steps = self.progress.current.add(*report)
+        self.progress.steps += steps
+        self.progress.step_in_epoch += steps
+        if not self.engine.healthy:
+            raise self._failure(self.progress.steps + 1, "The loss or its gradient is")
+        return steps
 
     def _finish_epoch(self) -> dict[str, float]:
         metrics = self.progress.current.result()
         if self.validation is not None:
-            chunks = self.validation.chunks(0, None, False, None)
+            chunks = self.validation.chunks(0, None, 1, None)
             metrics |= Means.of(self.engine.evaluate(chunks)).result("val_")
         self.progress.finish_epoch(metrics)
         if self.patience is not None and self.progress.note_if_best(self.min_delta):
