@@ -65,7 +65,7 @@ class Slot:
 
     def clear(self) -> None:
         self.call: Call = miss
-        self._exact: OrderedDict[Hashable, Call] = OrderedDict()
+        self._exact: OrderedDict[Hashable, tuple[object, Call]] = OrderedDict()
         self._likely: OrderedDict[Hashable, Call] = OrderedDict()
 
     def resolve(self, fn: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,11 +77,11 @@ class Slot:
             signature = tree, tuple(map(jax.typeof, leaves)), settings(), untransformed()
         except TypeError:
             signature = None  # Not an array. Tracing raises JAX's error, which names the argument.
-        call = self._exact.get(signature)
-        if call is not None:
+        known = self._exact.get(signature)
+        if known is not None:
             try:
-                self._remember(signature, call, args, kwargs)
-                return programs.vouching(call, *args, **kwargs)
+                self._remember(signature, *known, args, kwargs)
+                return programs.vouching(*known, *args, **kwargs)
             except Miss:
                 pass  # The cache evicted the program.
 
@@ -90,13 +90,13 @@ class Slot:
             return self._bind(Staged(fn, *args, **kwargs), tree, args, kwargs)
 
         bound = trace(fn) if self._guard is None else self._guard.run(fn, trace)
-        call = bound.call
+        known = bound.program.token, bound.call
         if not any(isinstance(array, jax.core.Tracer) for array in bound.captured):
-            self._remember(signature, call, args, kwargs)
-        return programs.vouching(call, *args, **kwargs)
+            self._remember(signature, *known, args, kwargs)
+        return programs.vouching(*known, *args, **kwargs)
 
-    def _remember(self, signature: Hashable, call: Call, args: Any, kwargs: Any) -> None:
-        _put(self._exact, signature, call)
+    def _remember(self, signature: Any, token: object, call: Call, args: Any, kwargs: Any) -> None:
+        _put(self._exact, signature, (token, call))
         _put(self._likely, _outline(args, kwargs), call)
         self.call = call if len(self._exact) == 1 else functools.partial(_route, self._likely)
 
@@ -174,7 +174,7 @@ class Table:
 def _outline(args: Any, kwargs: Any) -> Hashable:
     """A cheap guess at the signature. A wrong guess only costs a `Miss`."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    shapes = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
+    shapes: list[Any] = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
     return tree, untransformed(), *shapes
 
 

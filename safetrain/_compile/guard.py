@@ -108,9 +108,9 @@ def _is_stale(value: Any) -> bool:
 
 def _stale_tracers(error: BaseException) -> list[Any]:
     """The dead tracers in the frames that `error` passed through."""
-    found = []
-    for cause in (error, error.__cause__):
-        for frame, _ in traceback.walk_tb(cause and cause.__traceback__):
+    found: list[Any] = []
+    for cause in filter(None, (error, error.__cause__)):
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
             for value in list(frame.f_locals.values()):
                 found += filter(_is_stale, value if type(value) in (list, tuple) else [value])
     return found

@@ -23,11 +23,11 @@ def find_holder(wanted: Callable[[Any], bool], *roots: Any) -> tuple[Any, str] |
     """
     modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
     parents: dict[int, Any] = {id(sys.modules): None}
-    names: dict[int, str] = {}
+    namespaces: set[int] = set()
     for module in modules:
         namespace = object.__getattribute__(module, "__dict__")
-        name = names[id(namespace)] = str(namespace.get("__name__"))
-        if name.partition(".")[0] in ("jax", "jaxlib"):
+        namespaces.add(id(namespace))
+        if str(namespace.get("__name__")).partition(".")[0] in ("jax", "jaxlib"):
             parents[id(module)] = parents[id(namespace)] = None
     # The function's own surroundings come first: they are small, and give the clearest path.
     for start in (roots, [*modules, contextvars.copy_context()]):
@@ -43,7 +43,7 @@ def find_holder(wanted: Callable[[Any], bool], *roots: Any) -> tuple[Any, str] |
                 if not issubclass(kind, jax.core.Tracer):
                     queue.append(child)
                 elif wanted(child):
-                    return child, _describe([*_ancestry(child, parents)][::-1], names)
+                    return child, _describe([*_ancestry(child, parents)][::-1], namespaces)
     return None
 
 
@@ -60,7 +60,7 @@ def _ancestry(value: Any, parents: dict[int, Any]) -> Iterator[Any]:
         value = parents[id(value)]
 
 
-def _describe(chain: list[Any], modules: dict[int, str]) -> str:
+def _describe(chain: list[Any], modules: set[int]) -> str:
     """`chain` runs from a root to the tracer. The last named variable on it starts the path."""
     kind, path, suffix = "the object", type(chain[0]).__name__, ""
     for i, holder in enumerate(chain[:-1]):
@@ -75,8 +75,8 @@ def _describe(chain: list[Any], modules: dict[int, str]) -> str:
                 return f"the memo of `{holder.__qualname__}` (functools.cache)"
         elif isinstance(holder, dict):
             key = next((k for k, v in list(holder.items()) if v is child), "...")
-            if id(holder) in modules:
-                kind, path, suffix = "the global", key, f" of module {modules[id(holder)]}"
+            if id(holder) in modules or getattr(before, "__globals__", None) is holder:
+                kind, path, suffix = "the global", key, f" of module {holder.get('__name__')}"
             elif isinstance(before, Arguments):
                 kind, path, suffix = "the argument", key, ""
             elif isinstance(before, type) or getattr(before, "__dict__", None) is holder:

@@ -17,19 +17,19 @@ class Miss(Exception):
 
 
 class _Thread(threading.local):
-    vouched = False
+    vouched: object = None
 
 
 _thread = _Thread()
 
 
-def vouching(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call whose arguments are known to match its program, so that JAX may compile it."""
-    _thread.vouched = True
+def vouching(token: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call known to match the program with this `token`, so that JAX may compile it."""
+    outer, _thread.vouched = _thread.vouched, token
     try:
         return call(*args, **kwargs)
     finally:
-        _thread.vouched = False
+        _thread.vouched = outer
 
 
 class Program:
@@ -40,16 +40,25 @@ class Program:
     """
 
     def __init__(self, jaxpr: Any, out_tree: Any, options: dict[str, Any], name: str) -> None:
+        token = self.token = object()
+
         def run(captured: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not _thread.vouched:
+            if _thread.vouched is not token:
                 raise Miss
-            leaves = jax.tree.leaves((args, kwargs))
-            results = jax.core.eval_jaxpr(jaxpr, (), *captured, *leaves)
+            leaves = jax.tree.leaves((captured, args, kwargs))
+            # A derivative rule may call this very function while the voucher still stands.
+            if _types(map(jax.typeof, leaves)) != _types(var.aval for var in jaxpr.invars):
+                raise Miss
+            results = jax.core.eval_jaxpr(jaxpr, (), *leaves)
             return list(results) if out_tree is None else out_tree.unflatten(results)
 
         run.__name__ = run.__qualname__ = name
         self.call = jax.jit(run, **options)
         self.watchers: list[Any] = []
+
+
+def _types(avals: Iterable[Any]) -> list[Any]:
+    return [(getattr(aval, "shape", None), getattr(aval, "dtype", None)) for aval in avals]
 
 
 class CacheInfo(NamedTuple):

@@ -77,7 +77,7 @@ class _Reader:
         return tuple(map(self.read, values))
 
     def _read_parts(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, jax.Array | np.ndarray):
             readable = not isinstance(value, jax.core.Tracer) and value.nbytes <= _MAX_HASHED_BYTES
             if readable and isinstance(value, jax.Array):

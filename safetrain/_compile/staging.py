@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.extend.core as jex
+import numpy as np
 
 from safetrain._compat import open_jaxpr, without_consts
 from safetrain._compile import programs
@@ -56,6 +57,21 @@ class Staged:
     def fingerprint(self) -> Any:
         return fingerprint(self.jaxpr)
 
+    def capture_floats(self) -> None:
+        """Turn the float literals of the top level into captured values, so that they may vary."""
+        variables, values = [], []
+
+        def lift(atom: Any) -> Any:
+            if type(atom) is not jex.Literal or atom.aval.dtype != jax.typeof(0.0).dtype:
+                return atom
+            variables.append(jex.Var(atom.aval))
+            values.append(float(atom.val) if atom.aval.weak_type else np.asarray(atom.val))
+            return variables[-1]
+
+        eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in self.jaxpr.eqns]
+        self.jaxpr = self.jaxpr.replace(eqns=eqns, invars=[*variables, *self.jaxpr.invars])
+        self.captured = [*values, *self.captured]
+
     def evaluate(self, *args: Any) -> Any:
         """Run or re-trace the equations one by one."""
         leaves = jax.tree.leaves(args)
@@ -96,7 +112,8 @@ def run_shared(fn: Callable[..., Any], *args: Any, rules: Hashable = None) -> An
     program = staged.shared_program(None, None, {}, rules)
     if program is None:
         return staged.evaluate(*args)
-    results = programs.vouching(program.call, staged.captured, *jax.tree.leaves(args))
+    leaves = jax.tree.leaves(args)
+    results = programs.vouching(program.token, program.call, staged.captured, *leaves)
     return staged.out_tree.unflatten(results)
 
 

@@ -16,7 +16,7 @@ def static_key(value: Any, owners: list[Any]) -> Hashable:
 
     Tuples and dataclasses are taken apart, so that an equal one built for each call still hits.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
     if kind.__eq__ is tuple.__eq__:
@@ -27,7 +27,7 @@ def static_key(value: Any, owners: list[Any]) -> Hashable:
         if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
             owners.append(value.__self__)
             return Identity(value.__self__), static_key(value.__func__, owners)
-        if dataclasses.is_dataclass(kind) and _compares_fields(kind):
+        if _compares_fields(kind):
             fields = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
             if all(isinstance(field, Hashable) for field in fields):
                 return kind, digest, *[static_key(field, owners) for field in fields]
@@ -44,4 +44,4 @@ def static_key(value: Any, owners: list[Any]) -> Hashable:
 def _compares_fields(kind: type) -> bool:
     """Whether `dataclasses` wrote the class's `__eq__`; its code comes from no file."""
     code = getattr(kind.__eq__, "__code__", None)
-    return code is not None and code.co_filename == "<string>"
+    return dataclasses.is_dataclass(kind) and code is not None and code.co_filename == "<string>"

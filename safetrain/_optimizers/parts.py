@@ -94,7 +94,8 @@ class Splitter:
 
     def _leaf(self, leaf: Any, varying: tuple[type, ...], defaults: bool) -> Hashable:
         number = leaf.item() if isinstance(leaf, np.number) else leaf
-        if isinstance(leaf, jax.Array) or _is_numeric(leaf) or type(number) in varying:
+        varies = type(number) in varying and not (type(number) is int and abs(number) >= 2**31)
+        if isinstance(leaf, jax.Array) or _is_numeric(leaf) or varies:
             self.arrays.append(leaf)
             return ARRAY
         if is_plain(leaf):

@@ -143,6 +143,7 @@ def _ask_abstractly(fn: Callable[..., Any], arguments: Any, inputs: Splitter) ->
     number, result_layout = results
     if number is not None:
         return _as_answer(number, inputs)
+    staged.capture_floats()
     inputs.arrays += staged.captured
     found = staged.fingerprint
     # Optax may differentiate the callable, and a key says nothing about derivative rules.

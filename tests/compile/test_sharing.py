@@ -77,6 +77,14 @@ def test_derivative_rules_are_never_borrowed(make):
         assert f(1.0) == 4
 
 
+def test_a_rule_may_call_a_jitted_function_with_a_new_signature():
+    helper = safetrain.jit(lambda tree: 2.0 if "two" in tree else 3.0)
+    helper({"two": X})
+    f = jax.custom_jvp(lambda x: x * 1)
+    f.defjvp(lambda primals, tangents: (primals[0], tangents[0] * helper({"three": X})))
+    assert jax.grad(safetrain.jit(f))(1.0) == 3
+
+
 def test_batching_rules_are_never_borrowed():
     for shift in (1.0, 2.0):
         assert_same(jax.vmap(safetrain.jit(with_batch_rule(shift)))(X), X + shift)

@@ -139,10 +139,10 @@ def test_extra_arguments_and_state_arrive_unchanged():
 
     tx = optax.chain(optax.adam(0.1), optax.GradientTransformationExtraArgs(lambda p: "", update))
     state = tx.init(PARAMS)
-    extras = [{"mode": "a", "flag": True, "n": 3, "fn": len}, {"config": CONFIG, "big": 2**70}]
+    extras = [{"mode": "a", "flag": True, "n": 3, "fn": len}, {"config": CONFIG}, {"big": 2**70}]
     for extra in extras:
         state = tx.update(GRADS[0], state, **extra)[1]
-    assert seen == [("", extras[0]), ("!", extras[1])]
+    assert seen == [("", extras[0]), ("!", extras[1]), ("!!", extras[2])]
     assert type(seen[0][1]["n"]) is int
 
 
