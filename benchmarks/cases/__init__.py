@@ -1,0 +1,25 @@
+"""One module for each case, with its `CASE` and its `build`. They run in this order."""
+
+NAMES = [
+    "radam_digits",
+    "sequential",
+    "segmentation",
+    "closed_over",
+    "optimizer_step",
+    "wrappers",
+    "jitted_step",
+    "dispatch",
+    "import_time",
+    "lbfgs",
+    "rnn",
+    "static_self",
+    "sweep",
+    "fit_repeated",
+    "fit_small",
+    "fit_large",
+    "fit_streamed",
+    "glow",
+    "soak",
+    "glow_depth",
+    "optax_names",
+]

@@ -1,0 +1,24 @@
+"""A model whose steps dwarf their dispatch, and whose state is most of the memory."""
+
+from benchmarks.spec import Case, Size, Target, Workload
+from benchmarks.workloads import fits, mlp
+
+CASE = Case(
+    "Fitting an MLP of 100 MiB on digits, batch 32",
+    fits.VARIANTS,
+    unit="fit",
+    columns=("time", "peak", "compiles"),
+    plot=("time", "peak"),
+    tolerance=2e-2,
+    targets=(
+        Target("At most 1.05x the donated loop's time", "time", 1.05, "well"),
+        Target("2x less peak memory than the loop without donation", "peak", 0.5, "common"),
+    ),
+)
+
+
+def build(variant: str, size: Size, setting: str) -> Workload:
+    data = tuple(array[: size.pick(128, 1024, 1792)] for array in mlp.digits())
+    widths = [64, *[size.pick(512, 2560)] * 5, 10]
+    fit = fits.fitter(variant, widths, size.pick(1, 1, 10), 32)
+    return Workload(lambda i: fits.summary(fit(data)), 2)

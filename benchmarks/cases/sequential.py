@@ -1,0 +1,38 @@
+"""Un-jitted `value_and_grad` and SGD on a wide `Sequential`."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from benchmarks.spec import Case, Size, Target, Workload, safetrain
+from benchmarks.workloads import loops, mlp
+
+CASE = Case(
+    "Training a wide Sequential with SGD",
+    {
+        "common": "nn.Sequential, un-jitted",
+        "well": "nn.Sequential, jitted and donated",
+        "safetrain": "safetrain.Sequential, un-jitted",
+    },
+    targets=(
+        Target("No array outlives a step", "live_growth", 0),
+        Target("At most 1x un-jitted nn.Sequential's time", "time", 1, "common"),
+    ),
+    in_quick=True,
+)
+
+
+def build(variant: str, size: Size, setting: str) -> Workload:
+    kind = (safetrain if variant == "safetrain" else nn).Sequential
+    model, variables, x = mlp.wide_sequential(kind, size.pick(800, 1600, 6400))
+
+    def loss(variables: Any) -> jax.Array:
+        return ((model.apply(variables, x) - 1) ** 2).mean()
+
+    def step(variables: Any) -> Any:
+        _, grads = jax.value_and_grad(loss)(variables)
+        return jax.tree_util.tree_map(lambda p, g: p - 1e-5 * g, variables, grads)
+
+    run = jax.jit(step, donate_argnums=0) if variant == "well" else step
+    return Workload(loops.carrying(lambda v, i: run(v), variables), size.pick(40, 100, 1000), loss)

@@ -1,0 +1,51 @@
+"""Fill the docs from the committed results: `python -m benchmarks.docs`.
+
+What stands between `<!-- results: NAME -->` and `<!-- end -->` is replaced. NAME is a case, or
+`heading` or `targets`. Each folder under docs/results gives one table and plot.
+"""
+
+import re
+from pathlib import Path
+
+from benchmarks import plots, report
+from benchmarks import results as store
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def _saved() -> dict[str, store.Results]:
+    return {
+        path.parent.name: store.load(path) for path in sorted(DOCS.glob("results/*/results.json"))
+    }
+
+
+def filled(text: str) -> str:
+    saved = _saved()
+
+    def fill(match: re.Match[str]) -> str:
+        name, parts = match[1], []
+        for folder, results in saved.items():
+            if len(saved) > 1:
+                parts.append(f"**{results['environment']['device']}**")
+            if name == "heading":
+                parts.append(report.heading(results))
+            elif name == "targets":
+                parts.append(report.markdown(report.target_table(results)))
+            elif name in results["cases"]:
+                parts.append(report.markdown(report.case_table(results, name)))
+                parts.append(f"![{results['cases'][name]['title']}](results/{folder}/{name}.png)")
+        return "\n\n".join([f"<!-- results: {name} -->", *parts, "<!-- end -->"])
+
+    return re.sub(r"<!-- results: (\w+) -->.*?<!-- end -->", fill, text, flags=re.DOTALL)
+
+
+def main() -> None:
+    for folder, results in _saved().items():
+        for name in results["cases"]:
+            plots.draw(results, name, DOCS / "results" / folder / f"{name}.png")
+    for page in DOCS.glob("*.md"):
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""From raw samples to figures, ratios and verdicts."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from scipy import stats
+
+from benchmarks.results import Results
+
+Run = dict[str, Any]
+
+
+def _series(run: Run, name: str) -> list[tuple[int, float]]:
+    return [(s["step"], s[name]) for s in run["samples"] if s.get(name) is not None]
+
+
+def _times(run: Run) -> list[float]:
+    return [seconds for _, seconds in _series(run, "seconds")]
+
+
+def _slope(name: str) -> Callable[[Run], Any]:
+    def slope(run: Run) -> float | None:
+        points = _series(run, name)
+        return (
+            statistics.linear_regression(*zip(*points, strict=True)).slope if points[1:] else None
+        )
+
+    return slope
+
+
+def _growth(name: str, per_step: bool = False) -> Callable[[Run], Any]:
+    def growth(run: Run) -> float | None:
+        points = _series(run, name)
+        if not points[1:]:
+            return None
+        return (points[-1][1] - points[0][1]) / (points[-1][0] - points[0][0] if per_step else 1)
+
+    return growth
+
+
+def _highest(name: str) -> Callable[[Run], Any]:
+    return lambda run: max((value for _, value in _series(run, name)), default=None)
+
+
+def _above_baseline(name: str) -> Callable[[Run], Any]:
+    return lambda run: max(run[name] - run["baseline"]["rss"], 0) if name in run else None
+
+
+def seconds(value: float) -> str:
+    unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
+    return f"{number(value * scale)} {unit}"
+
+
+def size(value: float) -> str:
+    power = min(int(math.log(max(abs(value), 1), 1024)), 3)
+    value = value / 1024**power if power else round(value)
+    return f"{number(value)} {['B', 'KiB', 'MiB', 'GiB'][power]}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
+    "time": (
+        "Time / {unit}",
+        lambda r: statistics.median(t) if (t := _times(r)) else None,
+        seconds,
+    ),
+    "first": ("First call", lambda run: run.get("first_seconds"), seconds),
+    "compile": ("Compile time", lambda run: run.get("first_seconds"), seconds),
+    "xla": ("In XLA's compiler", lambda run: run.get("compile_seconds"), seconds),
+    "first_peak": ("First call's RSS", _above_baseline("first_peak_rss"), size),
+    "compile_peak": ("RSS to compile", _above_baseline("first_peak_rss"), size),
+    "peak": ("Peak RSS added", _above_baseline("peak_rss"), size),
+    "compiles": ("Compiles / {unit}", _growth("compiles", per_step=True), number),
+    "rss_slope": ("RSS / {unit}", _slope("rss"), size),
+    "rss_growth": ("RSS growth", _growth("rss"), size),
+    "live_slope": ("Live arrays / {unit}", _slope("live"), size),
+    "live_growth": ("Live arrays' growth", _growth("live"), size),
+    "device_peak": ("GPU peak", _highest("device_peak"), size),
+    "device_slope": ("GPU / {unit}", _slope("device"), size),
+    "nvml": ("Whole card (NVML)", _highest("nvml"), size),
+}
+
+
+def metric(name: str) -> tuple[str, Callable[[Run], Any], Callable[[float], str]]:
+    """A metric's heading, reader and formatter. Any other name is one of a case's extras."""
+    heading, in_bytes = name.removesuffix(" bytes"), name.endswith(" bytes")
+    extra = heading, lambda run: run.get("extras", {}).get(name), size if in_bytes else number
+    return METRICS.get(name, extra)
+
+
+@dataclasses.dataclass
+class Row:
+    """The repeats of one variant in one setting."""
+
+    case: str
+    setting: str
+    variant: str
+    python: str
+    label: str
+    runs: list[Run]
+
+    @property
+    def trouble(self) -> str | None:
+        """How the first run that did not finish ended, or why the figures mean nothing."""
+        for run in self.runs:
+            if run["status"] == "skipped":
+                return f"skipped: {run['detail']}"
+            if run["status"] != "ok":
+                where = f"at step {run['step']:,}" if run["step"] else "before step 1"
+                return f"{run['status']} {where} ({run['detail']})"
+            if "invalid" in run:
+                return f"invalid: {run['invalid']}"
+        return None
+
+    def values(self, name: str) -> list[float]:
+        found = (metric(name)[1](run) for run in self.runs if "invalid" not in run)
+        return [value for value in found if value is not None]
+
+    def value(self, name: str) -> float | None:
+        return statistics.median(values) if (values := self.values(name)) else None
+
+    def repeats(self, name: str) -> list[float]:
+        """One value for each process. A lone process's times stand in for repeats."""
+        values = self.values(name)
+        return (
+            _times(self.runs[0])
+            if name == "time" and len(self.runs) == len(values) == 1
+            else values
+        )
+
+
+def rows(results: Results, name: str) -> list[Row]:
+    case, found = results["cases"][name], []
+    for setting in case["settings"]:
+        for python in [*results["other_environments"], ""]:
+            for variant, label in case["variants"].items():
+                key = name, setting, variant, python
+                runs = [
+                    run
+                    for run in results["runs"]
+                    if (run["case"], run["setting"], run["variant"], run["python"]) == key
+                ]
+                if runs:
+                    found.append(Row(*key, f"{label}, on {python}" if python else label, runs))
+    return found
+
+
+def find(table: list[Row], setting: str, variant: str) -> Row | None:
+    return next(
+        (r for r in table if (r.setting, r.variant, r.python) == (setting, variant, "")), None
+    )
+
+
+def ratio(a: list[float], b: list[float]) -> tuple[float, float, float] | None:
+    """`a / b` as a ratio of medians, with a 95% interval (Student's, on logarithms)."""
+    if not a or not b or min(b) <= 0:
+        return None
+    middle = statistics.median(a) / statistics.median(b)
+    if min(len(a), len(b)) < 2 or min(a) <= 0:
+        return middle, 0.0, math.inf
+    freedom = len(a) + len(b) - 2
+    pooled = sum(statistics.variance(map(math.log, x)) * (len(x) - 1) for x in (a, b)) / freedom
+    variance = pooled * (1 / len(a) + 1 / len(b))
+    margin = math.exp(stats.t.ppf(0.975, freedom) * math.sqrt(variance))
+    return middle, middle / margin, middle * margin
+
+
+def interval(middle: float, low: float, high: float) -> str:
+    spread = "no interval" if math.isinf(high) else f"{number(low)} to {number(high)}"
+    return f"{number(middle)}x ({spread})"
+
+
+def verdict(ours: list[float], theirs: list[float]) -> str:
+    """How our times compare with theirs. A difference within the noise is a tie."""
+    speed = ratio(theirs, ours)
+    if speed is None:
+        return ""
+    middle, low, high = speed
+    if low <= 1 <= high:
+        return f"tie, {interval(*speed)}"
+    return (
+        f"{interval(*speed)} faster"
+        if middle > 1
+        else f"{interval(1 / middle, 1 / high, 1 / low)} slower"
+    )
+
+
+def disagreements(case: dict[str, Any], table: list[Row]) -> list[Row]:
+    """The rows whose check values are not those of the first row of their setting."""
+    expected: dict[str, list[float]] = {}
+    wrong = []
+    for row in sorted(table, key=lambda row: (bool(row.python), row.variant != "well")):
+        checks = [run["check"] for run in row.runs if "check" in run and "invalid" not in run]
+        if row.variant in case["unchecked"] or not checks:
+            continue
+        first = expected.setdefault(row.setting, checks[0])
+        if not all(_close(check, first, case["tolerance"]) for check in checks):
+            wrong.append(row)
+    return wrong
+
+
+def _close(a: list[float], b: list[float], tolerance: float) -> bool:
+    pairs = zip(a, b, strict=False)
+    return 0 < len(a) == len(b) and all(
+        math.isclose(x, y, rel_tol=tolerance, abs_tol=1e-6) for x, y in pairs
+    )

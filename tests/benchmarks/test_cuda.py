@@ -1,0 +1,57 @@
+"""Every case's jitted programs lower for CUDA, which needs no GPU."""
+
+import importlib
+
+import jax
+import pytest
+
+import safetrain
+from benchmarks.cases import NAMES
+from benchmarks.spec import Size
+from safetrain._compat import is_staging
+
+# Other settings of these repeat the same programs at other sizes, or are the Optax table's.
+FEW = {"glow_depth": 1, "fit_streamed": 1, "optax_names": 3}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "import_time"])
+def test_lowers_for_cuda(name, monkeypatch):
+    real_jit, modules = jax.jit, []
+
+    class Exporting:
+        def __init__(self, fn, **options):
+            self.jitted, self.done = real_jit(fn, **options), False
+
+        def export(self, *args, **kwargs):
+            if not self.done and not is_staging():
+                exported = jax.export.export(self.jitted, platforms=["cuda"])(*args, **kwargs)
+                modules.append(exported.platforms)
+                self.done = True
+
+        def __call__(self, *args, **kwargs):
+            self.export(*args, **kwargs)
+            return self.jitted(*args, **kwargs)
+
+        def lower(self, *args):
+            self.export(*args)
+            raise StopIteration  # What is compiled ahead of time has no other program.
+
+    module = importlib.import_module(f"benchmarks.cases.{name}")
+    monkeypatch.setattr(jax, "jit", Exporting)
+    try:
+        for setting in module.CASE.settings[: FEW.get(name)]:
+            for variant in module.CASE.variants.keys() & {"well", "safetrain", "safetrain_remat"}:
+                safetrain.clear_cache()
+                modules.clear()
+                importlib.reload(module)  # Its module-level functions are jitted on import.
+                try:
+                    work = module.build(variant, Size(quick=True), setting)
+                    work.compile() if work.compile else work.step(0)
+                except StopIteration:
+                    pass
+                unjitted = (name, variant) == ("sequential", "safetrain")
+                assert unjitted or ("cuda",) in modules, (setting, variant)
+    finally:
+        monkeypatch.undo()
+        importlib.reload(module)
+        safetrain.clear_cache()

@@ -1,0 +1,124 @@
+"""The GPU path, from probe to report, with supplied readings."""
+
+import dataclasses
+import json
+import types
+
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import metrics, probes, process, report, worker
+from benchmarks.spec import GIB, Case, Size, Workload
+
+MIB = 1 << 20
+
+
+class Card:
+    platform, device_kind, local_hardware_id, used = "gpu", "Supplied Card", 1, 0
+
+    def memory_stats(self):
+        return {
+            "bytes_in_use": self.used,
+            "peak_bytes_in_use": 2 * self.used,
+            "bytes_limit": 6 * GIB,
+        }
+
+
+def nvml(asked):
+    return types.SimpleNamespace(
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByIndex=lambda index: asked.append(index) or "card",
+        nvmlDeviceGetHandleByUUID=lambda uuid: asked.append(uuid) or "card",
+        nvmlDeviceGetMemoryInfo=lambda card: types.SimpleNamespace(used=3 * GIB),
+    )
+
+
+def measured(variant, leak, value=1.0, **changes):
+    card, kept = Card(), []
+    run = {"case": "c", "setting": "", "variant": variant, "python": "", "samples": []}
+
+    def step(i):
+        card.used += leak
+        kept.append(jnp.zeros(256 * bool(leak)))
+        return jnp.float32(value)
+
+    def emit(sample=None, **event):
+        run.update(event)
+        run["samples"] += [sample] if sample else []
+
+    worker.measure(Workload(step, 10), probes.Probes(card, nvml([])), emit, [0])
+    return {**run, "status": "ok", **changes}
+
+
+def results(*runs):
+    case = Case("A case", {"common": "theirs", "well": "theirs, well", "safetrain": "ours"})
+    made = {
+        "date": "2026-01-01",
+        "quick": True,
+        "environment": probes.environment(Card()),
+        "other_environments": {},
+        "cases": {"c": dataclasses.asdict(case)},
+        "runs": runs,
+    }
+    return json.loads(json.dumps(made))
+
+
+def test_a_planted_leak_reaches_the_report(tmp_path):
+    died = {"status": "out of memory", "step": 1234, "detail": "RESOURCE_EXHAUSTED"}
+    found = results(measured("common", MIB, **died), measured("safetrain", 0))
+    head, *lines = report.case_table(found, "c")
+    theirs, ours = (dict(zip(head, line, strict=True)) for line in lines)
+    assert (theirs["GPU / step"], theirs["GPU peak"], ours["GPU / step"]) == (
+        "1 MiB",
+        "24 MiB",
+        "0 B",
+    )
+    assert (theirs["Live arrays / step"], ours["Whole card (NVML)"]) == ("1 KiB", "3 GiB")
+    assert theirs["Note"].startswith("out of memory at step 1,234")
+    assert "Device: GPU (Supplied Card" in report.write(found, tmp_path).read_text()
+    assert report.problems(found) == []
+
+
+def test_a_different_result_is_an_error():
+    found = results(measured("well", 0), measured("safetrain", 0, value=1.1))
+    assert report.problems(found) == ["c  safetrain computed something else"]
+
+
+def test_a_cpu_has_no_device_figures():
+    cpu = Card()
+    cpu.platform = "cpu"
+    reading = probes.Probes(cpu, nvml([])).read()
+    assert (reading["device"], reading["device_peak"], reading["nvml"]) == (None, None, None)
+
+
+@pytest.mark.parametrize(("visible", "card"), [("", 1), ("4,6", 6), ("GPU-a,GPU-b", "GPU-b")])
+def test_nvml_reads_the_card_that_jax_uses(visible, card, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    asked = []
+    probes.Probes(Card(), nvml(asked))
+    assert asked == [card]
+
+
+def test_workers_do_not_preallocate(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+    env = process.worker_environment("gpu")
+    assert env["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    assert "XLA_PYTHON_CLIENT_ALLOCATOR" not in env
+
+
+def test_sizes_follow_the_card():
+    assert [Size(False, gib * GIB).room for gib in (6, 18, 60)] == [1, 2, 4]
+    sizes = Size(True, GIB), Size(False), Size(False, GIB)
+    assert [size.pick("quick", "cpu", "gpu") for size in sizes] == ["quick", "cpu", "gpu"]
+
+
+def test_xlas_out_of_memory_error_is_recognised():
+    assert worker.status_of(RuntimeError("RESOURCE_EXHAUSTED: 9GiB"))[0] == "out of memory"
+    assert worker.status_of(RuntimeError("other"))[0] == "failed"
+
+
+def test_a_difference_within_the_noise_is_a_tie():
+    assert metrics.verdict([1.0, 1.2, 0.9], [1.1, 1.0, 1.3]).startswith("tie")
+    assert metrics.verdict([1.0, 1.01, 0.99], [2.0, 2.02, 1.98]) == "2x (1.96 to 2.05) faster"
+    assert metrics.verdict([2.0, 2.02, 1.98], [1.0, 1.01, 0.99]).endswith("slower")
