@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import find_top_trace
 
+from safetrain._compat import EVAL_TRACE
 from safetrain._compile import programs
 from safetrain._compile.guard import EscapeGuard
 from safetrain._compile.intercept import untransformed
@@ -139,7 +141,7 @@ class Slot:
             programs.keep(program)
             call = functools.partial(_borrowed, weakref.ref(program), captured)
         if lost_rules:
-            call = functools.partial(_only_untransformed, call)
+            call = _only_untransformed(call)
         if flat_in:
             call = functools.partial(_flatten_arguments, call, tree)
         if flat_out:
@@ -190,10 +192,13 @@ def _borrowed(ref: Any, captured: Any, /, *args: Any, **kwargs: Any) -> Any:
     return program.call(captured, *args, **kwargs)
 
 
-def _only_untransformed(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if not untransformed():
-        raise Miss
-    return call(*args, **kwargs)
+def _only_untransformed(call: Call) -> Call:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if find_top_trace(()) is not EVAL_TRACE and not untransformed():
+            raise Miss
+        return call(*args, **kwargs) if kwargs else call(*args)
+
+    return checked
 
 
 def _flatten_arguments(call: Call, expected: Any, /, *args: Any, **kwargs: Any) -> Any:

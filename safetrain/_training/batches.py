@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from safetrain._support import check_count, count_examples, empty_error, is_loader
+from safetrain._training.rows import Rows
 from safetrain.errors import InvalidArgumentError
 
 _CHUNK_BYTES = 1 << 20
@@ -57,38 +57,32 @@ class Arrays:
         capacity = 1
         if full > 1:
             capacity = max(1, min(most, _CHUNK_BYTES // max(step_bytes, 1)))
-        step = start
+        step, readers = start, [Rows(leaf, order) for leaf in self._leaves]
         while step * size < self.examples:
             steps = min(capacity, full - step, pause - step % pause if pause else capacity) or 1
             end = min((step + steps) * size, self.examples)
-            rows = np.arange(step * size, end) if order is None else order[step * size : end]
-            yield self._chunk(rows.reshape(steps, -1), capacity if step < full else 1)
+            rows = [reader.read(step * size, end) for reader in readers]
+            yield self._chunk(rows, steps, capacity if step < full else 1)
             step += steps
 
-    def _chunk(self, rows: np.ndarray, capacity: int) -> Chunk:
-        steps, examples = rows.shape
-        whole = examples - examples % self._batch
-        parts = rows[:, :whole].reshape(steps, -1, self._batch), rows[:, None, whole:]
-        groups = [
-            self._structure.unflatten([_take(leaf, part, capacity) for leaf in self._leaves])
-            for part in parts
-            if part.size
-        ]
-        return Chunk(groups, steps, examples)
+    def _chunk(self, rows: list[np.ndarray], steps: int, capacity: int) -> Chunk:
+        examples = len(rows[0]) // steps
+        count, short = divmod(examples, self._batch)
 
+        def group(first: int, batches: int, size: int) -> Any:
+            leaves = []
+            for array in rows:
+                shape = array.shape[1:]
+                part = array.reshape(steps, examples, *shape)[:, first : first + batches * size]
+                leaves.append(np.empty((capacity, batches, size, *shape), array.dtype))
+                leaves[-1][:steps], leaves[-1][steps:] = (
+                    part.reshape(steps, batches, size, *shape),
+                    0,
+                )
+            return self._structure.unflatten(leaves)
 
-def _take(array: np.ndarray, rows: np.ndarray, capacity: int) -> np.ndarray:
-    taken = np.zeros((capacity, *rows.shape[1:], *array.shape[1:]), array.dtype)
-    taken[: len(rows)] = array[rows]
-    # Pages that were read count as this process's memory until they are handed back. A
-    # copy-on-write map is left alone, since its pages may hold the caller's changes.
-    if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
-        base: Any = array
-        while isinstance(base, np.ndarray):
-            base = base.base
-        if isinstance(base, mmap.mmap):
-            base.madvise(mmap.MADV_DONTNEED)
-    return taken
+        cuts = (0, count, self._batch), (examples - short, 1, short)
+        return Chunk([group(*cut) for cut in cuts if cut[1] and cut[2]], steps, examples)
 
 
 class Loader:

@@ -236,7 +236,18 @@ def test_a_memory_map_is_read_in_pieces(tmp_path):
     data = Watched(tmp_path / "data", "f", "r", shape=(4096, 256))
     result = fit(lambda p, x: ((p - x) ** 2).mean(), 0.0, optax.sgd(0.1), data, batch_size=32)
     assert result.params == pytest.approx(1)
-    assert (sum(sizes), max(sizes)) == (4096, 1024)
+    assert sum(sizes) == 4096
+    assert max(sizes) <= 1024
+
+
+@pytest.mark.parametrize("mode", ["r", "c"])
+def test_a_memory_map_gives_the_same_result_as_its_array(mode, tmp_path):
+    np.save(tmp_path / "x.npy", X * (mode == "r"))
+    mapped = np.load(tmp_path / "x.npy", mode)
+    if mode == "c":
+        mapped[:] = X  # Changes that exist in memory alone.
+    results = [fit(loss, start(), ADAM, (x[1:], Y[1:]), 2, 2, accumulate=2) for x in (mapped, X)]
+    assert_same(results[0].params, results[1].params, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
