@@ -68,7 +68,10 @@ def _over_steps(figure: Figure, rows: list[Row], unit: str, readings: list[str])
                 growth = [(s[reading] - samples[0][reading]) / 2**20 for s in samples]
                 # Ours is dashed and on top, since flat lines coincide.
                 dashes = ":" if row.python else "--" if row.variant == "safetrain" else "-"
-                axes.plot(steps, growth, dashes, linewidth=2.2, **_style(row))
+                pale = (
+                    {"linewidth": 5, "alpha": 0.35} if row.variant == "well" else {"linewidth": 2.2}
+                )
+                axes.plot(steps, growth, dashes, **pale, **_style(row))
                 if row.trouble:
                     axes.plot(steps[-1], growth[-1], "x", color="black")
                     axes.annotate(f"  {row.runs[0]['status']}", (steps[-1], growth[-1]), va="top")
@@ -116,7 +119,13 @@ def _bars(figure: Figure, rows: list[Row], case: dict[str, Any]) -> None:
                 place, value / (longest or 1), hatch="//" * bool(row.python), **_style(row)
             )
             text = show(value) if row.values(name) else (row.trouble or "n/a").partition(":")[0]
-            axes.bar_label(bar, [text], padding=3, fontsize=9 if len(rows) < 30 else 7)
+            axes.bar_label(
+                bar,
+                [text],
+                padding=3,
+                color=_style(row)["color"],
+                fontsize=9 if len(rows) < 30 else 7,
+            )
         middles = [
             sum(group := [p for r, p in zip(rows, places, strict=True) if r.setting == s])
             / len(group)

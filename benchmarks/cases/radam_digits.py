@@ -1,5 +1,7 @@
 """An un-jitted RAdam loop, in which only the import changes."""
 
+from __future__ import annotations  # This also runs on a JAX without jax.Array.
+
 from typing import Any
 
 import jax

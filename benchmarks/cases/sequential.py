@@ -1,5 +1,7 @@
 """Un-jitted `value_and_grad` and SGD on a wide `Sequential`."""
 
+from __future__ import annotations  # This also runs on a JAX without jax.Array.
+
 from typing import Any
 
 import flax.linen as nn

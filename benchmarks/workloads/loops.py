@@ -1,5 +1,7 @@
 """Training loops as users write them."""
 
+from __future__ import annotations  # This also runs on a JAX without jax.Array.
+
 import os
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """Plain MLPs and scikit-learn's digits. Weights come from NumPy, so every JAX gets the same."""
 
+from __future__ import annotations  # This also runs on a JAX without jax.Array.
+
 import itertools
 from collections.abc import Sequence
 from typing import Any
