@@ -1,0 +1,50 @@
+import re
+import runpy
+
+import pytest
+
+import safetrain
+from benchmarks import docs
+from tests.probes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@by_page
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text, namespace = page.read_text(), {"__name__": "example"}
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", text):
+        file, _, anchor = target.partition("#")
+        linked = page.parent / file if file else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+    monkeypatch.chdir(tmp_path)
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(code, page.name, "exec"), namespace)
+
+
+@by_page
+def test_tables_come_from_the_committed_results(page):
+    assert docs.filled(page.read_text()) == page.read_text(), "run `python -m benchmarks.docs`"
+
+
+def test_every_public_name_is_documented():
+    api = (ROOT / "docs" / "api.md").read_text()
+    for module in (safetrain, safetrain.nnx, safetrain.lax):
+        for name in module.__all__:
+            assert re.search(rf"`[\w.]*\b{name}\b", api), name
+            assert getattr(module, name).__doc__, name
+
+
+@pytest.mark.parametrize("name", ["linen_cnn", "nnx_model"])
+def test_the_classifiers_learn(name):
+    assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["accuracy"] > 0.85
+
+
+def test_the_em_loop_climbs(capsys):
+    runpy.run_path(str(ROOT / "examples" / "em_loop.py"))
+    values = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert values[-1] > values[1] > values[0]
