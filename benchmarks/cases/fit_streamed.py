@@ -42,4 +42,4 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         data = np.fromfile(file.name, np.float32).reshape(-1, 64) if variant == "common" else mapped
         return fits.summary(fit((data, labels)))
 
-    return Workload(step, 2, extras=lambda: {"File bytes": copies * x.nbytes})
+    return Workload(step, 4, extras=lambda: {"File bytes": copies * x.nbytes})

@@ -158,7 +158,10 @@ def training(variant: str, width: int, depth: int, batch: int, steps: int) -> Wo
         return state
 
     def extras() -> dict[str, Any]:
-        found = {"Activations bytes": compiled[0].memory_analysis().temp_size_in_bytes}
+        found = {
+            "Temporaries bytes": compiled[0].memory_analysis().temp_size_in_bytes,
+            "Parameters bytes": sum(x.nbytes for x in jax.tree.leaves(levels)),
+        }
         if losses[1:]:
             found |= {"Bits/dim, first": losses[0], "Bits/dim, last": losses[-1]}
             if variant.startswith("safetrain"):
