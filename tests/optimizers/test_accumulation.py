@@ -34,7 +34,11 @@ def test_upstreams_results_and_state(options, dtype):
     ours, theirs = (
         trajectory(ox.MultiSteps(ox.adamw(0.1), **options), grads) for ox in (optax, upstream)
     )
-    assert_same(ours, theirs, rtol=1e-5 if dtype is jnp.float32 else 2e-2)
+    if dtype is jnp.float32:
+        assert_same(ours, theirs, rtol=1e-5)
+    else:
+        # XLA rounds a fused expression differently, which shows where terms near 0.03 cancel.
+        assert_same(ours, theirs, rtol=2e-2, atol=1e-4)
 
 
 @pytest.mark.parametrize(("module", "expected"), [(optax, 3), (upstream, 12)])
