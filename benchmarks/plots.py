@@ -68,10 +68,8 @@ def _over_steps(figure: Figure, rows: list[Row], unit: str, readings: list[str])
                 growth = [(s[reading] - samples[0][reading]) / 2**20 for s in samples]
                 # Ours is dashed and on top, since flat lines coincide.
                 dashes = ":" if row.python else "--" if row.variant == "safetrain" else "-"
-                pale = (
-                    {"linewidth": 5, "alpha": 0.35} if row.variant == "well" else {"linewidth": 2.2}
-                )
-                axes.plot(steps, growth, dashes, **pale, **_style(row))
+                width, alpha = (5, 0.35) if row.variant == "well" else (2.2, 1)
+                axes.plot(steps, growth, dashes, linewidth=width, alpha=alpha, **_style(row))
                 if row.trouble:
                     axes.plot(steps[-1], growth[-1], "x", color="black")
                     axes.annotate(f"  {row.runs[0]['status']}", (steps[-1], growth[-1]), va="top")
