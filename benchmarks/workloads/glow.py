@@ -125,7 +125,9 @@ def _model(variant: str, width: int, depth: int) -> Glow:
 
 def training(variant: str, width: int, depth: int, batch: int, steps: int) -> Workload:
     """Adam on the bits per dimension, from the same initial weights in every variant."""
-    model, tx = _model(variant, width, depth), optax.adam(1e-4)
+    # Adam moves every weight at once, so a fixed rate makes a wide or deep flow diverge.
+    rate = 1e-4 * min(1, 1024 / (width * depth))
+    model, tx = _model(variant, width, depth), optax.adam(rate)
     batches = patches(8 * batch).reshape(8, batch, 32, 32, 3)
     init = jax.jit(_model("well", width, depth).init)
     levels = jax.device_get(init(jax.random.key(0), batches[0]))["params"]
