@@ -29,6 +29,7 @@ def parse() -> argparse.Namespace:
     add(
         "--repeats", type=int, choices=range(1, 100), metavar="N", help="processes for each variant"
     )
+    add("--jobs", type=int, choices=range(1, 100), metavar="N", help="workers side by side")
     add("--minutes", type=_positive, help="stop after this long; on a GPU, 29 (4.5 with --quick)")
     add("--max-seconds", type=_positive, metavar="S", help="each worker's time cap")
     add("--max-gib", type=_positive, metavar="G", help="each worker's RSS cap; 3/4 of what is free")
@@ -45,7 +46,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         from rich.console import Console
 
-        from benchmarks import report, runner
+        from benchmarks import report, runner, schedule
     except ImportError as error:
         raise UsageError(f"{error}. Install the `bench` extra: pip install '.[bench]'.") from None
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
@@ -68,7 +69,7 @@ def main(options: argparse.Namespace) -> int:
     jobs = list(runner.plan(results, names, other, options.repeats))
     interrupted, left = False, 0
     try:
-        left = runner.run(results, jobs, options, console)
+        left = schedule.run(results, jobs, options, console)
     except KeyboardInterrupt:
         interrupted = True
     if results["runs"]:

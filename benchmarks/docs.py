@@ -32,7 +32,7 @@ def filled(text: str) -> str:
             elif name == "targets":
                 parts.append(report.markdown(report.target_table(results)))
             elif name in results["cases"]:
-                parts.append(report.markdown(report.case_table(results, name)))
+                parts.append(report.case_markdown(results, name))
                 parts.append(f"![{results['cases'][name]['title']}](results/{folder}/{name}.png)")
         return "\n\n".join([f"<!-- results: {name} -->", *parts, "<!-- end -->"])
 

@@ -171,6 +171,10 @@ def ratio(a: list[float], b: list[float]) -> tuple[float, float, float] | None:
     return middle, middle / margin, middle * margin
 
 
+def inverse(middle: float, low: float, high: float) -> tuple[float, float, float]:
+    return 1 / middle, 1 / high, 1 / low if low else math.inf
+
+
 def interval(middle: float, low: float, high: float) -> str:
     spread = "no interval" if math.isinf(high) else f"{number(low)} to {number(high)}"
     return f"{number(middle)}x ({spread})"
@@ -182,13 +186,9 @@ def verdict(ours: list[float], theirs: list[float]) -> str:
     if speed is None:
         return ""
     middle, low, high = speed
-    if low <= 1 <= high:
+    if low <= 1 <= high and math.isfinite(high):
         return f"tie, {interval(*speed)}"
-    return (
-        f"{interval(*speed)} faster"
-        if middle > 1
-        else f"{interval(1 / middle, 1 / high, 1 / low)} slower"
-    )
+    return f"{interval(*speed)} faster" if middle > 1 else f"{interval(*inverse(*speed))} slower"
 
 
 def disagreements(case: dict[str, Any], table: list[Row]) -> list[Row]:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,13 @@ def worker_environment(platform: str | None) -> dict[str, str]:
     return env
 
 
-def run_worker(job: dict[str, Any], python: str | None, seconds: float, rss: float) -> Any:
+def run_worker(
+    job: dict[str, Any],
+    python: str | None,
+    seconds: float,
+    rss: float,
+    stop: threading.Event | None = None,
+) -> Any:
     """The worker's events, merged, with its `status` and the `step` that it reached."""
     with tempfile.TemporaryDirectory(prefix="safetrain-bench-") as name:
         folder = Path(name)
@@ -50,7 +57,7 @@ def run_worker(job: dict[str, Any], python: str | None, seconds: float, rss: flo
             )
         with process:
             try:
-                stopped = _watch(process, seconds, rss)
+                stopped = _watch(process, seconds, rss, stop or threading.Event())
             finally:
                 _kill(process)
         result: dict[str, Any] = {"samples": []}
@@ -67,7 +74,9 @@ def run_worker(job: dict[str, Any], python: str | None, seconds: float, rss: flo
         return result
 
 
-def _watch(process: subprocess.Popen[bytes], seconds: float, rss: float) -> tuple[str, str] | None:
+def _watch(
+    process: subprocess.Popen[bytes], seconds: float, rss: float, stop: threading.Event
+) -> tuple[str, str] | None:
     deadline = time.monotonic() + seconds
     while process.poll() is None:
         if time.monotonic() > deadline:
@@ -75,7 +84,8 @@ def _watch(process: subprocess.Popen[bytes], seconds: float, rss: float) -> tupl
         with contextlib.suppress(psutil.Error):
             if psutil.Process(process.pid).memory_info().rss > rss:
                 return "out of memory", f"over {rss / 2**30:.3g} GiB of RSS"
-        time.sleep(0.1)
+        if stop.wait(0.1):
+            return "interrupted", ""
     return None
 
 

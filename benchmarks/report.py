@@ -29,14 +29,16 @@ def case_table(results: Results, name: str) -> Grid:
     case, table = results["cases"][name], metrics.rows(results, name)
     columns = list(case["columns"])
     if results["environment"]["platform"] == "gpu":
-        columns += ["device_peak", "device_slope", "nvml"]
+        columns += ["device_peak", "device_slope"]
+        columns += ["nvml"] * any(row.values("nvml") for row in table)
     wrong = metrics.disagreements(case, table)
     headings = [metrics.metric(column)[0].format(unit=case["unit"]) for column in columns]
     grid = [["Setting", "Variant", *headings, "safetrain is", "Note"]]
     for row in table:
         values = [(metrics.metric(column)[2], row.value(column)) for column in columns]
         ours, verdict = metrics.find(table, row.setting, "safetrain"), ""
-        if ours and not row.variant.startswith("safetrain") and row not in wrong:
+        comparable = "time" in columns and row not in wrong
+        if ours and comparable and not row.variant.startswith("safetrain"):
             verdict = metrics.verdict(ours.repeats("time"), row.repeats("time"))
         notes = [
             row.trouble,
@@ -47,6 +49,16 @@ def case_table(results: Results, name: str) -> Grid:
         grid.append([row.setting, row.label, *cells, verdict, "; ".join(filter(None, notes))])
     used = [i for i in range(len(grid[0])) if any(line[i] for line in grid[1:])]
     return [[line[i] for i in used] for line in grid]
+
+
+def caveat(results: Results, name: str) -> str:
+    """What a reader must know about how case `name` was run, if anything."""
+    most = max((run.get("at_once", 1) for run in results["runs"] if run["case"] == name), default=1)
+    return f"Up to {most} workers shared the machine, so these times are rough." * (most > 1)
+
+
+def case_markdown(results: Results, name: str) -> str:
+    return f"{markdown(case_table(results, name))}\n\n{caveat(results, name)}".strip()
 
 
 def target_table(results: Results) -> Grid:
@@ -76,7 +88,7 @@ def _judge(target: dict[str, Any], table: list[metrics.Row]) -> tuple[str, str]:
     if low <= bound <= high and not math.isinf(high):
         outcome = "within noise of it"
     if bound < 1 and middle > 0:  # Stated as "so many times better".
-        return metrics.interval(1 / middle, 1 / high, 1 / low if low else math.inf), outcome
+        return metrics.interval(*metrics.inverse(*found)), outcome
     return metrics.interval(*found), outcome
 
 
@@ -115,11 +127,7 @@ def write(results: Results, folder: Path) -> Path:
         "and one that includes 1 is a tie. Variants computed the same thing unless a note says so.",
     ]
     for name in _measured(results):
-        parts += [
-            f"## {name}",
-            results["cases"][name]["title"],
-            markdown(case_table(results, name)),
-        ]
+        parts += [f"## {name}", results["cases"][name]["title"], case_markdown(results, name)]
         if plots.draw(results, name, folder / f"{name}.png"):
             parts.append(f"![{name}]({name}.png)")
     if not results["quick"]:
@@ -134,6 +142,7 @@ def show(results: Results, console: Console) -> None:
         table = Table(
             *head, title=results["cases"][name]["title"], box=box.SIMPLE_HEAD, title_justify="left"
         )
+        table.caption = caveat(results, name)
         for column in table.columns:
             column.overflow = "fold"
         for line in lines:

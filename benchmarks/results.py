@@ -2,8 +2,9 @@
 
 Format 1 is `{format, date, quick, environment, other_environments, cases, runs}`. `cases` holds
 each case's declaration, so a file can be reported on without the code that made it. A run has
-`case`, `setting`, `variant`, `python` (a key of `other_environments`, or ""), `repeat`, `status`
-and its raw `samples`, in bytes and seconds.
+`case`, `setting`, `variant`, `python` (a key of `other_environments`, or ""), `repeat`, `status`,
+`at_once` (how many workers could run side by side), `took` and its raw `samples`, in bytes and
+seconds.
 """
 
 import json
@@ -38,6 +39,12 @@ def save(results: Results, folder: Path) -> None:
     temporary = folder / "results.json.part"
     temporary.write_text(head.replace('"runs": null', f'"runs": [\n{runs}\n]') + "\n", "utf-8")
     os.replace(temporary, folder / "results.json")
+
+
+def add(results: Results, run: dict[str, Any], folder: Path) -> None:
+    """Save `run`, in place of an earlier try at the same job."""
+    results["runs"] = [*(old for old in results["runs"] if identity(old) != identity(run)), run]
+    save(results, folder)
 
 
 def identity(run: dict[str, Any]) -> tuple[Any, ...]:

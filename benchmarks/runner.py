@@ -1,16 +1,10 @@
-"""Decide which workers to run and in what order, and run them. This process never starts JAX."""
+"""Decide which workers to run. This process never starts JAX."""
 
 import argparse
 import datetime
 import math
-import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-import psutil
-from rich import progress
-from rich.console import Console
 
 from benchmarks import results as store
 from benchmarks.cases import NAMES
@@ -98,33 +92,3 @@ def plan(results: Results, names: list[str], other: str, repeats: int | None) ->
                         "python": python,
                         "repeat": repeat,
                     }
-
-
-def run(results: Results, jobs: list[Any], options: argparse.Namespace, console: Console) -> int:
-    """Run the jobs that `results` lacks, saving after each. Returns how many the budget left."""
-    platform = results["environment"]["platform"]
-    minutes = options.minutes or (math.inf if platform == "cpu" else 4.5 if options.quick else 29)
-    deadline = time.monotonic() + 60 * minutes
-    rss = options.max_gib * 2**30 if options.max_gib else psutil.virtual_memory().available * 0.75
-    done = {store.identity(run) for run in results["runs"] if run["status"] != "failed"}
-    jobs = [job for job in jobs if store.identity(job) not in done]
-    folder: Path = options.out
-    columns = *progress.Progress.get_default_columns()[:2], progress.MofNCompleteColumn()
-    with progress.Progress(*columns, console=console, transient=True, refresh_per_second=1) as bar:
-        task = bar.add_task("", total=len(jobs))
-        for number, job in enumerate(jobs):
-            label = " ".join(filter(None, store.identity(job)[:4]))
-            bar.update(task, description=label, completed=number)
-            cap = options.max_seconds or results["cases"][job["case"]]["seconds"]
-            start = time.monotonic()
-            python = options.upstream_python if job["python"] else None
-            details = {**job, "platform": platform, "quick": results["quick"]}
-            outcome = run_worker(details, python, min(cap, deadline - start), rss)
-            if outcome["status"] == "timed out" and deadline - start < cap:
-                return len(jobs) - number
-            others = [run for run in results["runs"] if store.identity(run) != store.identity(job)]
-            results["runs"] = [*others, {**job, **outcome}]
-            store.save(results, folder)
-            took = time.monotonic() - start
-            console.print(f"[{number + 1}/{len(jobs)}] {label}: {outcome['status']} ({took:.0f} s)")
-    return 0

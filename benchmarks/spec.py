@@ -75,6 +75,7 @@ class Case:
         plot: "rss" for memory over steps, or metrics to draw as bars.
         only: For a variant, the settings that it has.
         unchecked: Variants that are not meant to compute the same thing.
+        side_by_side: It is about compiles or memory, so on a GPU box its workers may overlap.
     """
 
     title: str
@@ -90,6 +91,7 @@ class Case:
     repeats: int | None = None
     seconds: int = 300
     in_quick: bool = False
+    side_by_side: bool = False
 
 
 class Unavailable(Exception):

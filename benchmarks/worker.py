@@ -78,7 +78,7 @@ def _run(job: dict[str, Any], emit: Callable[..., None], at: Any) -> None:
         emit(environment=probes.environment(device), cases=described)
         return
     nvml = None
-    if device.platform == "gpu":
+    if device.platform == "gpu" and job["at_once"] == 1:  # NVML would count the others too.
         try:
             nvml = importlib.import_module("pynvml")
         except ImportError:

@@ -78,7 +78,8 @@ def assert_same(ours, theirs, rtol=1e-5, atol=1e-6):
 
 def python(*args, check=True, start=False, cwd=ROOT, **environment):
     """Run a fresh interpreter, with one CPU device."""
-    env = {**os.environ, "XLA_FLAGS": "", "PYTHONPATH": str(ROOT), **environment}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "XLA_FLAGS": "", "PYTHONPATH": path, **environment}
     options = {"cwd": cwd, "env": env, "text": True}
     command = [sys.executable, *map(str, args)]
     if start:

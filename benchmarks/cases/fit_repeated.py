@@ -25,6 +25,7 @@ CASE = Case(
         Target("Under 0.1 MiB of RSS a fit", "rss_slope", 0.1 * 2**20),
     ),
     repeats=1,
+    side_by_side=True,
 )
 
 

@@ -12,6 +12,7 @@ CASE = Case(
     tolerance=5e-2,
     seconds=100,
     repeats=1,
+    side_by_side=True,
     targets=(
         Target(
             "320 steps a level: at most 1.5x the compile time of 4",

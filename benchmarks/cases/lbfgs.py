@@ -18,6 +18,7 @@ CASE = Case(
     targets=(Target("0 compiles a step", "compiles", 0),),
     tolerance=2e-2,
     repeats=2,
+    side_by_side=True,
 )
 
 

@@ -20,6 +20,7 @@ CASE = Case(
     plot=("time",),
     tolerance=1e-2,
     repeats=1,
+    side_by_side=True,
 )
 
 

@@ -19,6 +19,7 @@ CASE = Case(
     unit="call",
     targets=(Target("0 compiles a call", "compiles", 0),),
     repeats=2,
+    side_by_side=True,
 )
 
 

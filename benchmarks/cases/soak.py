@@ -16,8 +16,9 @@ CASE = Case(
     settings=_SETTINGS,
     columns=("time", "compiles", "rss_growth", "live_growth"),
     only={"common": ("apply_if_finite",)},
-    seconds=240,
+    seconds=600,
     repeats=1,
+    side_by_side=True,
     targets=(
         *(
             Target(f"{s}: under 16 MiB of growth", "rss_growth", 16 << 20, None, s)
@@ -31,10 +32,9 @@ CASE = Case(
 def build(variant: str, size: Size, setting: str) -> Workload:
     steps = size.pick(1000, 100_000)
     if setting in updates.OPTIMIZERS:
-        # Upstream is given the few thousand steps that it needs to crash, if it is going to.
-        return updates.updating(
-            setting, variant, 2, size.pick(20, 2000) if variant == "common" else steps
-        )
+        # On the CPU, upstream is given the few thousand steps that it needs to crash.
+        steps = size.pick(20, 4000, 1000) if variant == "common" else steps
+        return updates.updating(setting, variant, 2, steps)
     x, y = mlp.digits()
     params = mlp.on_device(mlp.weights([64, 32, 10]))
     if setting == "predictions":

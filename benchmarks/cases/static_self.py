@@ -17,6 +17,7 @@ CASE = Case(
     unit="object",
     targets=(Target("Nothing stays alive", "live_growth", 0),),
     repeats=2,
+    side_by_side=True,
 )
 
 

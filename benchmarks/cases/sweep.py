@@ -26,6 +26,7 @@ CASE = Case(
         for s in ("Linen", "NNX")
     ),
     repeats=2,
+    side_by_side=True,
 )
 
 

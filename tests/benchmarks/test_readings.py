@@ -122,3 +122,13 @@ def test_a_difference_within_the_noise_is_a_tie():
     assert metrics.verdict([1.0, 1.2, 0.9], [1.1, 1.0, 1.3]).startswith("tie")
     assert metrics.verdict([1.0, 1.01, 0.99], [2.0, 2.02, 1.98]) == "2x (1.96 to 2.05) faster"
     assert metrics.verdict([2.0, 2.02, 1.98], [1.0, 1.01, 0.99]).endswith("slower")
+
+
+def test_one_sample_each_is_not_called_a_tie():
+    assert metrics.verdict([1.0], [4.0]) == "4x (no interval) faster"
+    assert metrics.verdict([4.0], [1.0]) == "4x (no interval) slower"
+
+
+def test_the_report_says_when_workers_shared_the_machine():
+    assert "shared" not in report.case_markdown(results(measured("well", 0)), "c")
+    assert "8 workers shared" in report.case_markdown(results(measured("well", 0, at_once=8)), "c")
