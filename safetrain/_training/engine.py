@@ -16,8 +16,8 @@ from safetrain._training.batches import Chunk
 from safetrain._training.objective import Carry, Objective
 from safetrain._training.placement import Placement
 
-# A small model saves dispatches by grouping steps. A large one saves allocating its temporaries,
-# and groups few, since a dispatch cannot be interrupted.
+# A small model saves dispatches by grouping steps. On the CPU a large one saves allocating its
+# temporaries, and groups few, since a dispatch cannot be interrupted.
 _SMALL_MODEL_BYTES = 1 << 22
 _STEPS_IF_SMALL, _STEPS_IF_LARGE = 64, 8
 
@@ -33,7 +33,8 @@ class Engine:
     def __init__(self, objective: Objective, placement: Placement, carry: Carry, ahead: int):
         self.carry, self.healthy = carry, True
         small = sum(x.nbytes for x in jax.tree.leaves(carry.trainable)) <= _SMALL_MODEL_BYTES
-        self.most_steps = _STEPS_IF_SMALL if small else _STEPS_IF_LARGE
+        stalls = _control_flow_stalls(carry.step)
+        self.most_steps = _STEPS_IF_SMALL if small else 1 if stalls else _STEPS_IF_LARGE
         self._placement, self._ahead = placement, ahead
         self._ok = placement.copy_in(np.True_)
         training: dict[str, Any] = {"donate_argnums": (0, 1)}
@@ -42,7 +43,7 @@ class Engine:
             whole = self._ok.sharding
             training["out_shardings"] = jax.tree.map(lambda x: x.sharding, carry), whole, whole
             evaluation["out_shardings"] = whole
-        self._train = jit(_named(_train, objective), **training)
+        self._train = jit(_named(_train, objective, not stalls), **training)
         self._evaluate = jit(_named(_evaluate, objective), **evaluation)
 
     def train(self, chunks: Iterable[Chunk]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
@@ -93,19 +94,28 @@ class Engine:
         self._evaluate.clear_cache()
 
 
+def _control_flow_stalls(array: jax.Array) -> bool:
+    """On a GPU, the host waits for each branch's or loop's condition, and cannot work ahead."""
+    return any(device.platform == "gpu" for device in array.devices())
+
+
 def _fetch(steps: int, examples: int, report: Any) -> Any:
     return steps, examples, jax.tree.map(np.array, report)
 
 
-def _named(fn: Callable[..., Any], objective: Objective) -> Callable[..., Any]:
+def _named(fn: Callable[..., Any], objective: Objective, *args: Any) -> Callable[..., Any]:
     """`fn` for `objective`, under the name of the user's loss, which errors should mention."""
-    bound = functools.partial(fn, objective)
+    bound = functools.partial(fn, objective, *args)
     name = getattr(objective.loss_fn, "__name__", "loss_fn")
     vars(bound).update(__name__=name, __qualname__=name)
     return bound
 
 
-def _train(objective: Objective, carry: Carry, ok: Any, groups: list[Any], steps: Any) -> Any:
+def _train(
+    objective: Objective, branch: bool, carry: Carry, ok: Any, groups: list[Any], steps: Any
+) -> Any:
+    step = functools.partial(objective.step, branch=branch)
+
     def window_at(i: Any) -> list[Any]:
         return jax.tree.map(lambda x: x[i], groups)
 
@@ -113,10 +123,10 @@ def _train(objective: Objective, carry: Carry, ok: Any, groups: list[Any], steps
 
     def run() -> Any:
         if capacity == 1:
-            new, metrics, still_ok = objective.step(carry, window_at(0), ok)
+            new, metrics, still_ok = step(carry, window_at(0), ok)
             return new, still_ok, jax.tree.map(lambda x: x[None], metrics)
         # Traced once, outside the loop, because the loop must be given its metrics' names.
-        once = Staged(objective.step, carry, window_at(0), ok)
+        once = Staged(step, carry, window_at(0), ok)
         names = list(once.out_tree.unflatten(once.jaxpr.outvars)[1])
 
         def body(state: Any) -> Any:

@@ -110,10 +110,13 @@ class Objective:
         }
         return self._tx.update(grads, state, params, **{n: offered[n] for n in self._extras or ()})
 
-    def step(self, carry: Carry, window: Window, ok: Any = None) -> tuple[Carry, Any, Any]:
+    def step(
+        self, carry: Carry, window: Window, ok: Any = None, branch: bool = True
+    ) -> tuple[Carry, Any, Any]:
         """The next carry, the window's metrics, and whether the step was taken.
 
         Given `ok`, the step is taken only if that is true and the loss and gradients are finite.
+        Without `branch`, it is computed either way, and then kept or not.
         """
         if self._extras is None:
             self._probe(carry.trainable, carry.opt_state)
@@ -143,7 +146,10 @@ class Objective:
         if ok is None:
             return advance(carry), metrics, True
         ok &= all_finite(loss if self._guards_itself else (loss, grads))
-        # XLA runs a branch in place when the other is the identity. Selecting would copy the state.
+        if not branch:
+            kept = jax.tree.map(functools.partial(jax.lax.select, ok), advance(carry), carry)
+            return kept, metrics, ok
+        # The CPU runs a branch in place when the other is the identity, but copies what it selects.
         return jax.lax.cond(ok, advance, lambda carry: carry, carry), metrics, ok
 
     def evaluate(self, carry: Carry, window: Window, index: Any) -> dict[str, Any]:

@@ -12,10 +12,17 @@ from flax import nnx
 
 import safetrain
 from safetrain import fit
+from safetrain._training import engine
 from tests.probes import assert_same, compiles, no_compiles
 from tests.training.common import DATA, X, Y, batches, loss, noisy_loss, start
 
 ADAM = optax.adam(0.05)
+
+
+@pytest.fixture(params=[False, True], ids=["branching", "selecting"])
+def either_step(request, monkeypatch):
+    """The step that a CPU gets, then the one that a GPU gets."""
+    monkeypatch.setattr(engine, "_control_flow_stalls", lambda array: request.param)
 
 
 def by_hand(tx, size, epochs):
@@ -80,6 +87,13 @@ def test_optimizers_with_other_conventions(name):
     assert history[-1] < 0.9 * history[0]
 
 
+def test_a_large_model_is_the_same_as_a_hand_loop(either_step):
+    params = {**start(), "unused": jnp.zeros((1 << 20) + 1)}
+    result = fit(loss, params, ADAM, DATA, epochs=3, batch_size=8, shuffle=False)
+    del result.params["unused"]
+    assert_same((result.params, result.history["loss"]), by_hand(ADAM, 8, 3), atol=1e-5)
+
+
 def test_shuffling_is_seeded_and_visits_each_example_once():
     def orders(seed):
         seen = []
@@ -128,7 +142,7 @@ def test_linen_with_dropout_batch_norm_metrics_and_validation():
     assert result.model_state["batch_stats"]["BatchNorm_0"]["mean"].any()
 
 
-def test_nnx_is_trained_as_its_own_loop_would_and_left_alone():
+def test_nnx_is_trained_as_its_own_loop_would_and_left_alone(either_step):
     def build():
         rngs = nnx.Rngs(0)
         layers = (
@@ -252,7 +266,7 @@ def test_a_memory_map_gives_the_same_result_as_its_array(mode, tmp_path):
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
-def test_nan_names_its_step_and_keeps_the_state_before_it(streamed, fault):
+def test_nan_names_its_step_and_keeps_the_state_before_it(streamed, fault, either_step):
     x = X.copy()
     x[13] = np.nan if fault == "loss" else 0
     objective = lambda p, b: loss(p, b) + 1e-9 * jnp.sqrt(abs(b[0] @ p["w"])).sum()
