@@ -9,8 +9,8 @@ import numpy as np
 from safetrain._support import difference, is_array, type_name
 from safetrain.errors import InvalidArgumentError
 
-# On the CPU each argument of a call costs more than copying a small array does, so small arrays of
-# one type travel stacked. The total is bounded because the caller may keep its own copy of them.
+# Each argument of a call costs more than copying a small array does, so small arrays of one type
+# travel stacked. The total is bounded because the caller may keep its own copy of them.
 _SMALL_BYTES = 1 << 14
 _PACKED_BYTES = 1 << 20
 _WORTH_PACKING = 16
@@ -83,7 +83,8 @@ def _packs(arrays: dict[int, Any]) -> list[list[int]]:
         sharding = _pinned(array)
         devices = jax.devices()[:1] if sharding is None else list(sharding.device_set)
         ordinary = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
-        if ordinary and array.nbytes <= _SMALL_BYTES and [d.platform for d in devices] == ["cpu"]:
+        gains = [device.platform for device in devices] in (["cpu"], ["gpu"])
+        if ordinary and gains and array.nbytes <= _SMALL_BYTES:
             groups[type_name(array), sharding].append(i)
     packs, room = [], _PACKED_BYTES
     for group in groups.values():
