@@ -49,6 +49,13 @@ def _above_baseline(name: str) -> Callable[[Run], Any]:
     return lambda run: max(run[name] - run["baseline"]["rss"], 0) if name in run else None
 
 
+def _array_peak(run: Run) -> float | None:
+    """The most memory added where the arrays live: on the GPU if there is one, else on the host."""
+    if (peak := _highest("device_peak")(run)) is not None:
+        return peak - run["baseline"]["device"]
+    return _above_baseline("peak_rss")(run)
+
+
 def seconds(value: float) -> str:
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
     return f"{number(value * scale)} {unit}"
@@ -76,6 +83,7 @@ METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "first_peak": ("First call's RSS", _above_baseline("first_peak_rss"), size),
     "compile_peak": ("RSS to compile", _above_baseline("first_peak_rss"), size),
     "peak": ("Peak RSS added", _above_baseline("peak_rss"), size),
+    "array_peak": ("Peak memory added", _array_peak, size),
     "compiles": ("Compiles / {unit}", _growth("compiles", per_step=True), number),
     "rss_slope": ("RSS / {unit}", _slope("rss"), size),
     "rss_growth": ("RSS growth", _growth("rss"), size),

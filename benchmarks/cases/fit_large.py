@@ -7,12 +7,12 @@ CASE = Case(
     "Fitting an MLP of 100 MiB on digits, batch 32",
     fits.VARIANTS,
     unit="fit",
-    columns=("time", "peak", "compiles"),
-    plot=("time", "peak"),
+    columns=("time", "array_peak", "compiles"),
+    plot=("time", "array_peak"),
     tolerance=2e-2,
     targets=(
         Target("At most 1.05x the donated loop's time", "time", 1.05, "well"),
-        Target("2x less peak memory than the loop without donation", "peak", 0.5, "common"),
+        Target("2x less peak memory than the loop without donation", "array_peak", 0.5, "common"),
     ),
 )
 

@@ -17,8 +17,8 @@ CASE = Case(
         "floor": "floor: read and write the same bytes",
     },
     settings=("radam", "MultiSteps"),
-    columns=("time", "peak", "Temporaries bytes"),
-    plot=("time", "peak"),
+    columns=("time", "array_peak", "Temporaries bytes"),
+    plot=("time", "array_peak"),
     only={"floor": ("radam",)},
     unchecked=("floor",),
     tolerance=2e-2,
@@ -26,7 +26,7 @@ CASE = Case(
         Target("radam: at most 1x Optax's time", "time", 1, "well", "radam"),
         Target("radam: at most 1.25x the floor's time", "time", 1.25, "floor", "radam"),
         Target("MultiSteps: 1.5x Optax's speed", "time", 1 / 1.5, "well", "MultiSteps"),
-        Target("MultiSteps: at most 1x Optax's peak", "peak", 1, "well", "MultiSteps"),
+        Target("MultiSteps: at most 1x Optax's peak", "array_peak", 1, "well", "MultiSteps"),
     ),
 )
 

@@ -37,4 +37,4 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         return jax.tree_util.tree_map(lambda p, g: p - 1e-5 * g, variables, grads)
 
     run = jax.jit(step, donate_argnums=0) if variant == "well" else step
-    return Workload(loops.carrying(lambda v, i: run(v), variables), size.pick(40, 400, 1000), loss)
+    return Workload(loops.carrying(lambda v, i: run(v), variables), size.pick(40, 400, 200), loss)

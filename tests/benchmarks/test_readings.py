@@ -79,6 +79,13 @@ def test_a_planted_leak_reaches_the_report(tmp_path):
     assert report.problems(found) == []
 
 
+def test_the_arrays_peak_is_the_gpus_where_there_is_one():
+    run, read = measured("common", MIB), metrics.metric("array_peak")[1]
+    assert read(run) == 24 * MIB
+    run["samples"], run["peak_rss"] = [], run["baseline"]["rss"] + 5
+    assert read(run) == 5
+
+
 def test_a_different_result_is_an_error():
     found = results(measured("well", 0), measured("safetrain", 0, value=1.1))
     assert report.problems(found) == ["c  safetrain computed something else"]
