@@ -103,6 +103,8 @@ def status_of(error: BaseException) -> tuple[str, str]:
     signs = "resource_exhausted", "out of memory", "cannot allocate memory"
     if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
         return "out of memory", text
+    if "Failed to materialize symbols" in str(error):  # The alternative to a segfault.
+        return "crashed", "XLA could not load another program"
     return "failed", text
 
 

@@ -120,7 +120,8 @@ def test_sizes_follow_the_card():
     assert [size.pick("quick", "cpu", "gpu") for size in sizes] == ["quick", "cpu", "gpu"]
 
 
-def test_xlas_out_of_memory_error_is_recognised():
+def test_xlas_errors_of_exhaustion_are_results():
+    assert worker.status_of(RuntimeError("INTERNAL: Failed to materialize symbols"))[0] == "crashed"
     assert worker.status_of(RuntimeError("RESOURCE_EXHAUSTED: 9GiB"))[0] == "out of memory"
     assert worker.status_of(RuntimeError("other"))[0] == "failed"
 
