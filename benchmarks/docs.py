@@ -7,7 +7,7 @@ What stands between `<!-- results: NAME -->` and `<!-- end -->` is replaced. NAM
 import re
 from pathlib import Path
 
-from benchmarks import plots, report
+from benchmarks import metrics, plots, report
 from benchmarks import results as store
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -25,15 +25,18 @@ def filled(text: str) -> str:
     def fill(match: re.Match[str]) -> str:
         name, parts = match[1], []
         for folder, results in saved.items():
-            if len(saved) > 1:
-                parts.append(f"**{results['environment']['device']}**")
+            env = results["environment"]
+            if len(saved) > 1 and name != "heading":
+                parts.append(f"**{env['platform'].upper()}: {env['device']}**")
             if name == "heading":
                 parts.append(report.heading(results))
             elif name == "targets":
                 parts.append(report.markdown(report.target_table(results)))
-            elif name in results["cases"]:
+            elif name in results["cases"] and metrics.rows(results, name):
                 parts.append(report.case_markdown(results, name))
                 parts.append(f"![{results['cases'][name]['title']}](results/{folder}/{name}.png)")
+            else:
+                parts.append("Not measured.")
         return "\n\n".join([f"<!-- results: {name} -->", *parts, "<!-- end -->"])
 
     return re.sub(r"<!-- results: (\w+) -->.*?<!-- end -->", fill, text, flags=re.DOTALL)
