@@ -15,6 +15,8 @@ CASE = "--quick", "--case", "closed_over", "--repeats", "1", "--device", "cpu"
 
 
 def test_interrupt_resume_report_and_compare(tmp_path):
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = "-m", "benchmarks", *CASE, "--out", tmp_path
     with python(*command, start=True, PYTHONUNBUFFERED="1") as parent:
         next(line for line in parent.stdout if line.startswith("[1/3]"))
