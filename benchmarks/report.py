@@ -53,8 +53,12 @@ def case_table(results: Results, name: str) -> Grid:
 
 def caveat(results: Results, name: str) -> str:
     """What a reader must know about how case `name` was run, if anything."""
-    most = max((run.get("at_once", 1) for run in results["runs"] if run["case"] == name), default=1)
-    return f"Up to {most} workers shared the machine, so these times are rough." * (most > 1)
+    runs = [run for run in results["runs"] if run["case"] == name]
+    if (most := max((run.get("at_once", 1) for run in runs), default=1)) > 1:
+        return f"Up to {most} workers shared the machine, so these times are rough."
+    if "time" in results["cases"][name]["columns"] and not any(run["repeat"] for run in runs):
+        return "Each variant ran once, so the intervals miss the noise between processes."
+    return ""
 
 
 def case_markdown(results: Results, name: str) -> str:

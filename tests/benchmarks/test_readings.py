@@ -35,7 +35,7 @@ def nvml(asked):
 
 def measured(variant, leak, value=1.0, **changes):
     card, kept = Card(), []
-    run = {"case": "c", "setting": "", "variant": variant, "python": "", "samples": []}
+    run = {"case": "c", "setting": "", "variant": variant, "python": "", "repeat": 0, "samples": []}
 
     def step(i):
         card.used += leak
@@ -140,3 +140,9 @@ def test_one_sample_each_is_not_called_a_tie():
 def test_the_report_says_when_workers_shared_the_machine():
     assert "shared" not in report.case_markdown(results(measured("well", 0)), "c")
     assert "8 workers shared" in report.case_markdown(results(measured("well", 0, at_once=8)), "c")
+
+
+def test_the_report_says_when_there_were_no_repeats():
+    once, again = measured("well", 0), measured("well", 0, repeat=1)
+    assert "ran once" in report.caveat(results(once), "c")
+    assert report.caveat(results(once, again), "c") == ""
