@@ -33,8 +33,7 @@ class Engine:
     def __init__(self, objective: Objective, placement: Placement, carry: Carry, ahead: int):
         self.carry, self.healthy = carry, True
         small = sum(x.nbytes for x in jax.tree.leaves(carry.trainable)) <= _SMALL_MODEL_BYTES
-        stalls = _control_flow_stalls(carry.step)
-        self.most_steps = _STEPS_IF_SMALL if small else 1 if stalls else _STEPS_IF_LARGE
+        self.most_steps = _STEPS_IF_SMALL if small else _STEPS_IF_LARGE
         self._placement, self._ahead = placement, ahead
         self._ok = placement.copy_in(np.True_)
         training: dict[str, Any] = {"donate_argnums": (0, 1)}
@@ -43,7 +42,8 @@ class Engine:
             whole = self._ok.sharding
             training["out_shardings"] = jax.tree.map(lambda x: x.sharding, carry), whole, whole
             evaluation["out_shardings"] = whole
-        self._train = jit(_named(_train, objective, not stalls), **training)
+        branch = not _control_flow_stalls(carry.step)
+        self._train = jit(_named(_train, objective, branch), **training)
         self._evaluate = jit(_named(_evaluate, objective), **evaluation)
 
     def train(self, chunks: Iterable[Chunk]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
