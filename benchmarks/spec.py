@@ -35,7 +35,7 @@ class Workload:
         step: Does step `i`, and returns arrays to wait for.
         steps: How many to time, after `warm_up` more.
         check: Numbers that every variant must agree on. It is given the last step's result.
-        check_early: Take them after the warm-up, since the variants' step counts differ.
+        check_early: Take them after the warm-up, where the last results cannot be compared.
         compile: Compiles ahead of time. Timed instead of the first step.
         extras: Further figures, by name.
     """

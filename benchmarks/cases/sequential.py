@@ -37,4 +37,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         return jax.tree_util.tree_map(lambda p, g: p - 1e-5 * g, variables, grads)
 
     run = jax.jit(step, donate_argnums=0) if variant == "well" else step
-    return Workload(loops.carrying(lambda v, i: run(v), variables), size.pick(40, 400, 200), loss)
+    advance = loops.carrying(lambda v, i: run(v), variables)
+    # At a GPU's size the last loss is too near 0 to tell the variants apart.
+    early = size.pick(False, False, True)
+    return Workload(advance, size.pick(40, 400, 1000), loss, check_early=early)
