@@ -13,6 +13,7 @@ from safetrain.errors import (
     NonFiniteLossError,
     SafetrainError,
     TracerEscapeError,
+    UnsupportedJaxError,
 )
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ __all__ = [
     "Throughput",
     "TracerEscapeError",
     "TrainState",
+    "UnsupportedJaxError",
     "cache_info",
     "clear_cache",
     "compile_once",

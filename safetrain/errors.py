@@ -15,6 +15,10 @@ class TracerEscapeError(SafetrainError):
     """A traced function stored one of its tracers where it outlives the trace."""
 
 
+class UnsupportedJaxError(SafetrainError, RuntimeError):
+    """The installed JAX works differently from what safetrain assumes."""
+
+
 class ClosedError(SafetrainError, RuntimeError):
     """A predictor was used after it was closed or its weights were deleted."""
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from safetrain._compile.eager import run_eagerly
-from safetrain._compile.intercept import untransformed
+from safetrain._jax.intercept import untransformed
 
 __all__ = ["cond", "fori_loop", "map", "scan", "switch", "while_loop"]
 

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -25,7 +26,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the whole Optax table")
+    parser.addoption("--full", action="store_true", help="run the whole Optax table and every seed")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -36,6 +37,14 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
             item.add_marker(pytest.mark.skip(reason="JAX sees no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback_hides_a_fault(caplog):
+    """safetrain logs a warning when it falls back through a fault of its own."""
+    yield
+    records = [r for r in caplog.get_records("call") if r.name == "safetrain"]
+    assert [r.getMessage() for r in records if r.levelno >= logging.WARNING] == []
 
 
 @pytest.fixture(autouse=True, scope="module")

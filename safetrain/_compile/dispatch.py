@@ -1,250 +1,237 @@
-"""Send repeated calls of one function straight to their programs, without tracing again."""
+"""Send repeated calls of one function straight to their programs, without tracing again.
 
+This is the one place that catches `Miss`.
+"""
+
+import contextlib
 import functools
-import weakref
+import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
-from jax.extend.core import find_top_trace
 
-from safetrain._compat import EVAL_TRACE
 from safetrain._compile import programs
-from safetrain._compile.guard import EscapeGuard
-from safetrain._compile.intercept import untransformed
-from safetrain._compile.programs import Miss
-from safetrain._compile.staging import Staged, settings
+from safetrain._compile.ahead_of_time import sharing_its_compile
+from safetrain._compile.signature import Args, Kwargs, Miss, Signature, signature_of
+from safetrain._compile.specialization import Call, Policy, Specialization, any_deleted, miss
+from safetrain._compile.staging import Staged, jit_once
+from safetrain._compile.table import put
+from safetrain._guard.guard import EscapeGuard, unguarded
+from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
+from safetrain.errors import SafetrainError
 
-SIGNATURES = 256
-"""How many argument signatures one function remembers. A forgotten one is traced again."""
+T = TypeVar("T")
 
-Call = Callable[..., Any]
-
-
-class _Bound(NamedTuple):
-    """A function of the caller's arguments that runs `program`, which this keeps alive."""
-
-    call: Call
-    program: programs.Program
-    captured: tuple[Any, ...]
+# What JAX raises for bad arguments. From a shared program they would name the wrong ones.
+_ARGUMENT_ERRORS = (TypeError, ValueError, OverflowError)
+_log = logging.getLogger("safetrain")
 
 
-def miss(*args: Any, **kwargs: Any) -> Any:
-    raise Miss
+class CapturedArrayDeletedError(SafetrainError, RuntimeError, ValueError):
+    """JAX raises a `ValueError` or a `RuntimeError` for this, depending on what it has cached."""
 
 
-def _put(table: OrderedDict[Any, Any], key: Hashable, value: Any) -> None:
-    table[key] = value
-    while len(table) > SIGNATURES:
-        table.popitem(last=False)
+class Dispatcher:
+    """The specializations of one function with one set of static arguments.
 
-
-class Slot:
-    """The programs of one function with one set of static arguments.
-
-    Try `call(*args, **kwargs)`, and on `Miss` fall back to `resolve`.
+    It does not refer to the function, which each call brings along.
 
     Args:
-        options: For `jax.jit`, with donation given both by number and by name.
-        owns: Keep the programs for as long as the slot lives, even if the cache evicts them.
-        guard: Checks each trace for tracers that escape.
-        shares: Use the cache. Otherwise the programs are this slot's alone, and go with it.
+        guard: For a user's function: checks each trace for tracers that escape.
+        lock: Held while a call is traced and compiled.
+        pins_nothing: The function is a static argument's, which dies when the user drops it. So
+            no trace is kept whose derivative rules might refer to it.
     """
 
     def __init__(
         self,
-        options: dict[str, Any] | None = None,
-        owns: bool = False,
+        policy: Policy,
         guard: EscapeGuard | None = None,
-        shares: bool = True,
+        *,
+        lock: contextlib.AbstractContextManager[Any] | None = None,
+        pins_nothing: bool = False,
     ) -> None:
-        self._shares = shares
-        self._options, self._owns, self._guard = options or {}, owns, guard
-        self.watchers: list[Any] = []
+        self._policy, self._guard, self._pins_nothing = policy, guard, pins_nothing
+        self._lock = lock or contextlib.nullcontext()
         self.clear()
+        if policy.shares:
+            programs.register_user(self)
 
     def clear(self) -> None:
-        self.call: Call = miss
-        self._exact: OrderedDict[Hashable, tuple[object, Call]] = OrderedDict()
-        self._likely: OrderedDict[Hashable, Call] = OrderedDict()
+        self._fast: Call = miss
+        self._known: OrderedDict[Signature, Specialization] = OrderedDict()
 
-    def resolve(self, fn: Call, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn` through its program, tracing it if this signature is new."""
-        if jax.config.jax_disable_jit:
-            return fn(*args, **kwargs)
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        try:
-            signature = tree, tuple(map(jax.typeof, leaves)), settings(), untransformed()
-        except TypeError:
-            signature = None  # Not an array. Tracing raises JAX's error, which names the argument.
-        known = self._exact.get(signature)
-        if known is not None:
+    def specializations(self) -> list[Specialization]:
+        """From the least recently chosen to the most."""
+        return list(self._known.values())
+
+    def bind(self, fn: Call) -> Call:
+        """A function that calls `fn` through its programs."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                self._remember(signature, *known, args, kwargs)
-                return programs.vouching(*known, *args, **kwargs)
+                try:
+                    return self._fast(*args, **kwargs) if kwargs else self._fast(*args)
+                except Miss:
+                    pass
+                except _ARGUMENT_ERRORS:
+                    known = self._look_up(args, kwargs)
+                    if known is not None and not known.may_retry(jax.tree.leaves((args, kwargs))):
+                        raise
+                return self._call_slowly(fn, args, kwargs)
+            except FloatingPointError:
+                if self._guard is not None and is_debugging_nans():
+                    _raise_at_the_users_line(fn, args, kwargs)
+                raise
+            except RuntimeError as error:
+                known = self._look_up(args, kwargs)
+                if known is not None and not known.uses_jax and any_deleted(known.captured):
+                    raise CapturedArrayDeletedError(
+                        f"{error} The function closes over an array that has been deleted, most "
+                        "likely by a step that donates it. Pass the array as an argument."
+                    ) from None
+                raise
+
+        return call
+
+    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
+        """`jax.jit(fn).trace(*args, **kwargs)`, sharing its trace and compile with the calls."""
+        with self._lock, unguarded():
+            signature, leaves = self._signature(fn, args, kwargs)
+            known = self._known.get(signature)
+            if known is not None and known.jitted is not None:
+                with contextlib.suppress(Miss):
+                    return sharing_its_compile(known, known.jitted.trace(*args, **kwargs), leaves)
+
+            def specialize(fn: Call) -> tuple[Specialization, jax.stages.Traced]:
+                staged = Staged(fn, args, kwargs, self._policy.options)
+                return Specialization(staged, signature, self._policy), staged.traced
+
+            new, traced = self._guarded(fn, specialize)
+            if known is not None and known.call is not miss:
+                new.choose(leaves)  # So that compiling it finds the program that has run.
+            self._remember(new)
+            return sharing_its_compile(new, traced, leaves)
+
+    def _call_slowly(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
+        if jit_is_disabled():
+            return fn(*args, **kwargs)
+        with self._lock, unguarded():
+            signature, leaves = self._signature(fn, args, kwargs)
+            chosen = self._known.get(signature)
+            call = chosen.choose(leaves) if chosen else None
+            if chosen is None or call is None:
+                specialize = functools.partial(self._specialize, signature, leaves, args, kwargs)
+                chosen, call = self._guarded(fn, specialize)
+            chosen.outlines.add(_outline(leaves))
+            self._remember(chosen)
+            try:
+                return call(*args, **kwargs)
             except Miss:
-                pass  # The cache evicted the program.
+                failure = None  # A custom node that does not equal itself, or another thread.
+            except _ARGUMENT_ERRORS as error:
+                is_dead = isinstance(error, jax.errors.UnexpectedTracerError)
+                if is_dead and chosen.captures_tracers and self._guard is not None:
+                    self._guard.explain(fn, error, chosen.captured)
+                if not chosen.may_retry(leaves):
+                    raise
+                failure = repr(error)
+            return self._call_as_jax(fn, args, kwargs, chosen, failure)
 
-        # The guard looks after the jaxpr has gone, when it is cheapest to see that nothing is left.
-        def trace(fn: Call) -> _Bound:
-            return self._bind(Staged(fn, *args, **kwargs), tree, args, kwargs)
+    def _call_as_jax(
+        self, fn: Call, args: Args, kwargs: Kwargs, failed: Specialization, failure: str | None
+    ) -> Any:
+        """Either JAX raises its own error, with the user's names in it, or the fault was ours."""
+        jitted = jit_once(fn, self._policy.options)
+        result = jitted(*args, **kwargs)
+        if failure is not None:
+            message = "%s runs unshared, because safetrain's program failed where JAX's works: %s"
+            _log.warning(message, getattr(jitted, "__name__", fn), failure)
+            failed.use_jax(jitted)
+            self._remember(failed)
+        return result
 
-        bound = trace(fn) if self._guard is None else self._guard.run(fn, trace)
-        known = bound.program.token, bound.call
-        if not any(isinstance(array, jax.core.Tracer) for array in bound.captured):
-            self._remember(signature, *known, args, kwargs)
-        return programs.vouching(*known, *args, **kwargs)
+    def _signature(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any]]:
+        with contextlib.suppress(*_ARGUMENT_ERRORS):
+            return signature_of(args, kwargs)
+        jit_once(fn, self._policy.options).trace(*args, **kwargs)  # Names the argument.
+        return signature_of(args, kwargs)
 
-    def _remember(self, signature: Any, token: object, call: Call, args: Any, kwargs: Any) -> None:
-        _put(self._exact, signature, (token, call))
-        _put(self._likely, _outline(args, kwargs), call)
-        self.call = call if len(self._exact) == 1 else functools.partial(_route, self._likely)
+    def _look_up(self, args: Args, kwargs: Kwargs) -> Specialization | None:
+        try:
+            return self._known.get(signature_of(args, kwargs)[0])
+        except _ARGUMENT_ERRORS:
+            return None
 
-    def _bind(self, staged: Staged, tree: Any, args: Any, kwargs: Any) -> _Bound:
-        options = dict(self._options)
-        numbers = options.pop("donate_argnums", ())
-        names = options.pop("donate_argnames", ())
-        donated = [
-            is_donated
-            for part, is_donated in (
-                *((arg, i in numbers) for i, arg in enumerate(args)),
-                *((kwargs[name], name in names) for name in sorted(kwargs)),
-            )
-            for _ in jax.tree.leaves(part)
-        ]
-        # Custom pytree nodes carry user objects, which the cache must neither keep nor compare.
-        flat_in = not _is_builtin(tree) and "in_shardings" not in options
-        flat_out = not _is_builtin(staged.out_tree) and "out_shardings" not in options
-        if flat_in:
-            options["donate_argnums"] = tuple(i + 1 for i, flag in enumerate(donated) if flag)
-        else:
-            options["donate_argnums"] = tuple(i + 1 for i in numbers if i < len(args))
-            options["donate_argnames"] = tuple(name for name in names if name in kwargs)
-        if "in_shardings" in options:
-            options["in_shardings"] = (None, *options["in_shardings"](len(args)))
-        out_tree = None if flat_out else staged.out_tree
+    def _guarded(self, fn: Call, trace: Callable[[Call], T]) -> T:
+        return trace(fn) if self._guard is None else self._guard.run(fn, trace)
 
-        program = None
-        if self._shares:
-            program = staged.shared_program(None if flat_in else tree, out_tree, options)
-        lost_rules = program is not None and staged.fingerprint.has_rules
-        if program is None:
-            program = programs.Program(staged.jaxpr, out_tree, options, staged.name)
-        captured = _as_arguments(staged.captured, jax.tree.leaves((args, kwargs)), donated)
-        call: Call
-        if self._owns:
-            call = functools.partial(program.call, captured)
-            vars(call)["program"] = program
-        else:
-            programs.keep(program)
-            call = functools.partial(_borrowed, weakref.ref(program), captured)
-        if lost_rules:
-            call = _only_untransformed(call)
-        if flat_in:
-            call = functools.partial(_flatten_arguments, call, tree)
-        if flat_out:
-            call = functools.partial(_unflatten_result, call, staged.out_tree)
-        return _Bound(call, program, captured)
+    def _specialize(
+        self, signature: Signature, leaves: list[Any], args: Args, kwargs: Kwargs, fn: Call
+    ) -> tuple[Specialization, Call]:
+        new = Specialization(
+            Staged(fn, args, kwargs, self._policy.options), signature, self._policy
+        )
+        call = new.choose(leaves) or miss
+        # One trace is kept for each program, so that a sweep of rebuilt models stays flat. It is
+        # dropped before the guard looks, which is cheapest when nothing is left.
+        is_repeat = any(other.program is new.program for other in self.specializations())
+        if not self._policy.like_jax or is_repeat or (new.lacks_rules and self._pins_nothing):
+            new.forget_trace()
+        return new, call
+
+    def _remember(self, chosen: Specialization) -> None:
+        if not chosen.captures_tracers:
+            put(self._known, chosen.signature, chosen)
+            self._fast = _router(self.specializations())
 
 
-class Table:
-    """Slots by key. A slot goes when one of the objects that its key stands for dies."""
-
-    def __init__(self, make: Callable[[], Slot] = Slot) -> None:
-        self._make = make
-        self._slots: OrderedDict[Hashable, Slot] = OrderedDict()
-        self.get = self._slots.get
-        programs.register_user(self)
-
-    def add(self, key: Hashable, owners: Iterable[Any] = ()) -> Slot:
-        slot, table = self._make(), weakref.ref(self)
-
-        def drop(_: Any) -> None:
-            if (alive := table()) is not None:
-                alive._slots.pop(key, None)
-
-        slot.watchers = [weakref.ref(owner, drop) for owner in owners]
-        _put(self._slots, key, slot)
-        return slot
-
-    def clear(self) -> None:
-        self._slots.clear()
+def _outline(leaves: list[Any]) -> tuple[Any, ...]:
+    """A cheap guess at the types of `leaves`. A wrong guess only costs a `Miss`."""
+    return tuple([(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves])
 
 
-def _outline(args: Any, kwargs: Any) -> Hashable:
-    """A cheap guess at the signature. A wrong guess only costs a `Miss`."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    shapes: list[Any] = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
-    return tree, untransformed(), *shapes
+def _router(specializations: list[Specialization]) -> Call:
+    """A function that tries the likeliest specialization. JAX is slow to report a wrong one."""
+    ready = [each for each in reversed(specializations) if each.call is not miss]
+    if len(ready) <= 1:
+        return ready[0].call if ready else miss
+    by_outline: dict[Hashable, list[Specialization]] = {}
+    for each in ready:
+        for outline in list(each.outlines):
+            by_outline.setdefault(outline, []).append(each)
+    outlines_differ = len(by_outline) > 1
 
-
-def _route(likely: dict[Hashable, Call], /, *args: Any, **kwargs: Any) -> Any:
-    return likely.get(_outline(args, kwargs), miss)(*args, **kwargs)
-
-
-def _borrowed(ref: Any, captured: Any, /, *args: Any, **kwargs: Any) -> Any:
-    program = ref()
-    if program is None:
+    def route(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+        for each in by_outline.get(_outline(leaves), ()) if outlines_differ else ready:
+            if each.signature.tree == tree:
+                on_leaves = each.call_on_leaves
+                return each.call(*args, **kwargs) if on_leaves is None else on_leaves(*leaves)
         raise Miss
-    programs.keep(program)
-    return program.call(captured, *args, **kwargs)
+
+    return route
 
 
-def _only_untransformed(call: Call) -> Call:
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if find_top_trace(()) is not EVAL_TRACE and not untransformed():
-            raise Miss
-        return call(*args, **kwargs) if kwargs else call(*args)
-
-    return checked
-
-
-def _flatten_arguments(call: Call, expected: Any, /, *args: Any, **kwargs: Any) -> Any:
-    leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-    if tree != expected:
-        raise Miss
-    return call(*leaves)
+def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:
+    """Look for a NaN as `jax.jit` does: by running the user's Python, which no program holds."""
+    if not any_deleted(jax.tree.leaves((args, kwargs))):
+        try:
+            fn(*args, **kwargs)
+        except (FloatingPointError, ZeroDivisionError) as error:
+            raise error from None
 
 
-def _unflatten_result(call: Call, tree: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return tree.unflatten(call(*args, **kwargs))
+def run_traced(fn: Call, *args: Any, only_if_shared: bool = False) -> Any:
+    """Trace `fn(*args)` anew, and run it by the cache's program or by one that goes afterwards.
 
-
-def _is_builtin(tree: Any) -> bool:
-    """Whether `tree` is made of tuples, lists, None and dicts with string keys alone."""
-    node = tree.node_data()
-    if node is None:
-        return True
-    kind, data = node
-    if kind is dict:
-        plain = all(type(key) is str for key in data)
-    else:
-        plain = data is None and (kind in (list, type(None)) or issubclass(kind, tuple))
-    return plain and all(map(_is_builtin, tree.children()))
-
-
-def _as_arguments(captured: list[Any], leaves: list[Any], donated: list[bool]) -> tuple[Any, ...]:
-    """Make captured arrays behave as constants do: fixed in value, and tied to no device."""
-    if not captured:
-        return ()
-    doomed = {id(leaf) for leaf, flag in zip(leaves, donated, strict=True) if flag}
-    devices = next(filter(None, map(_committed_devices, leaves)), None)
-
-    def convert(array: Any) -> Any:
-        if isinstance(array, jax.core.Tracer | jax.Ref):
-            return array
-        if not isinstance(array, jax.Array):
-            return jax.device_put(np.array(array) if np.ndim(array) else array)
-        if devices and _committed_devices(array) not in (None, devices):
-            return jax.device_put(jax.device_get(array))
-        return array.copy() if id(array) in doomed else array
-
-    with jax.core.eval_context():
-        return tuple(map(convert, captured))
-
-
-def _committed_devices(array: Any) -> Any:
-    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    return array.sharding.device_set if concrete and array.committed else None
+    With `only_if_shared`, return `NotImplemented` rather than compile a program for one use.
+    """
+    signature, leaves = signature_of(args, {})
+    once = Specialization(Staged(fn, args), signature, Policy())
+    if only_if_shared and not once.is_shared:
+        return NotImplemented
+    call = once.choose(leaves) or miss
+    return call(*args) if once.call_on_leaves is None else once.call_on_leaves(*leaves)

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 
-from safetrain._compile.intercept import intercept
-from safetrain._compile.staging import run_shared
+from safetrain._compile.dispatch import run_traced
+from safetrain._jax import jaxprs
+from safetrain._jax.checks import verify
+from safetrain._jax.intercept import intercept
+from safetrain._jax.settings import jit_is_disabled
 
 T = TypeVar("T")
 
@@ -22,8 +24,9 @@ _FIXED_EXPONENTS = range(-4, 5)
 
 def run_eagerly(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """`fn(*args, **kwargs)` on concrete values, with its control flow run through the cache."""
-    if jax.config.jax_disable_jit:
+    if jit_is_disabled():
         return fn(*args, **kwargs)
+    verify()
     with intercept(_HANDLERS):
         return fn(*args, **kwargs)
 
@@ -33,7 +36,8 @@ def _control_flow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
         return primitive.bind(*args, **params)
 
     bind.__name__ = primitive.name
-    return run_shared(bind, *args)
+    # What we cannot share, JAX still compiles only once if the user passes the same functions.
+    return run_traced(bind, *args, only_if_shared=True)
 
 
 def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
@@ -61,9 +65,4 @@ def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return jax.lax.scan(step, (jax.lax.full_like(base, 1), base, exponent), length=31)[0][0]
 
 
-_HANDLERS = {
-    jex.primitives.cond_p: _control_flow,
-    jex.primitives.scan_p: _control_flow,
-    jex.primitives.while_p: _control_flow,
-    jex.primitives.integer_pow_p: _integer_pow,
-}
+_HANDLERS = {**dict.fromkeys(jaxprs.CONTROL_FLOW, _control_flow), jaxprs.INTEGER_POW: _integer_pow}

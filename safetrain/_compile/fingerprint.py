@@ -5,24 +5,36 @@ captured. So this walks the equations, and refuses whatever it cannot compare by
 """
 
 import enum
-import functools
+import gc
+import logging
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
-import jax.extend.core as jex
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-from safetrain._compat import JAXPR_TYPES, map_inner_jaxprs, open_jaxpr, with_equations
-from safetrain._compile.keys import Identity, Key, is_plain, plain_key
+from safetrain._compile.keys import Identity, Key, array_key, is_plain, plain_key
+from safetrain._jax import jaxprs, rules
 
-_CUSTOM_DERIVATIVES = (jex.primitives.custom_jvp_call_p, jex.primitives.custom_vjp_call_p)
 _SMALL_TABLE_BYTES = 4096
+_COMPARED_BY_JAX = (
+    enum.Enum,
+    jax.core.AbstractValue,
+    jax.Device,
+    jax.P,
+    jax.sharding.AbstractMesh,
+    jax.sharding.Mesh,
+    jax.sharding.Sharding,
+    jax.tree_util.PyTreeDef,
+    Primitive,
+)
+_log = logging.getLogger("safetrain")
 
 
-class Unshareable(Exception):
+class _Incomparable(Exception):
     """The program holds something whose behaviour a key cannot express."""
 
 
@@ -31,134 +43,167 @@ class Fingerprint:
 
     Attributes:
         key: Equal for jaxprs that give equal results when they are run.
-        has_rules: It holds custom derivatives or remat policies, which `key` leaves out. Two
-            jaxprs with one key may then differ under a transformation.
-        captors: Inner jaxprs that captured arrays. `key` names them by identity.
+        has_user_rules: It holds a user's custom derivative or remat policy, which `key` leaves
+            out. Two jaxprs with one key may then differ under a transformation.
+        inner_jaxprs_with_consts: Those that captured arrays. `key` names them by identity.
+        numpy_arrays: Those in the jaxpr's text, with their keys. JAX shares their memory with the
+            user, who may change them.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
-        self.has_rules = False
-        self.captors: list[Identity] = []
-        jaxpr, _ = open_jaxpr(jaxpr)
-        numbers: dict[Any, int] = {}
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.has_user_rules = False
+        self.inner_jaxprs_with_consts: list[Identity] = []
+        self.numpy_arrays: dict[int, tuple[np.ndarray, Hashable]] = {}
+        body, consts = jaxprs.open_jaxpr(jaxpr)
+        numbers: dict[Var, int] = {}
 
-        def define(variables: Any) -> tuple[Any, ...]:
+        def define(variables: list[Var]) -> Hashable:
             for variable in variables:
                 numbers[variable] = len(numbers)
             return tuple(variable.aval for variable in variables)
 
-        def use(atoms: Any) -> tuple[Any, ...]:
+        def use(atoms: Iterable[Any]) -> Hashable:
             return tuple(
-                (a.aval, _array_key(a.val)) if type(a) is jex.Literal else numbers[a] for a in atoms
+                (a.aval, self._array(a.val)) if type(a) is Literal else numbers[a] for a in atoms
             )
 
-        parts: list[Any] = [define([*jaxpr.constvars, *jaxpr.invars])]
-        for eqn in jaxpr.eqns:
-            parts += eqn.primitive, eqn.ctx, self._params(eqn), use(eqn.invars), define(eqn.outvars)
-        self.key = Key(*parts, use(jaxpr.outvars))
+        # A JAX array cannot change, so the identity of the jaxpr that holds it is enough.
+        parts: list[Any] = [self._array(x) for x in consts if not isinstance(x, jax.Array)]
+        parts.append(define([*body.constvars, *body.invars]))
+        inner_keys: dict[int, Hashable] = {}
+        for eqn in body.eqns:
+            params = self._params(eqn, inner_keys)
+            parts += eqn.primitive, eqn.ctx, params, use(eqn.invars), define(eqn.outvars)
+        self.key = Key(*parts, use(body.outvars))
 
-    def _params(self, eqn: Any) -> Hashable:
+    def is_current(self) -> bool:
+        """Whether no NumPy array has changed since this was taken."""
+        return all(array_key(array) == key for array, key in self.numpy_arrays.values())
+
+    def _array(self, value: Any) -> Hashable:
+        key = array_key(value)
+        if isinstance(value, np.ndarray):
+            self.numpy_arrays[id(value)] = value, key
+        return key
+
+    def _params(self, eqn: JaxprEqn, inner_keys: dict[int, Hashable]) -> Hashable:
         if "callback" in eqn.primitive.name:
-            raise Unshareable
-        params = eqn.params
-        if eqn.primitive in _CUSTOM_DERIVATIVES:
-            self.has_rules = True
-            return self._value(params["call_jaxpr"])
-        if params.get("policy") is not None and "prevent_cse" in params:
-            self.has_rules = True
-            params = {**params, "policy": None}
-        return tuple((name, self._value(value)) for name, value in sorted(params.items()))
+            raise _Incomparable("a callback")
+        params, rule = eqn.params, None
+        if jaxprs.has_rule(eqn):
+            params, rule = jaxprs.params_without_rule(eqn), rules.rule_key(eqn)
+            if rule is None:
+                self.has_user_rules, rule = True, "a user's rule"
+        return rule, *[(name, self._value(params[name], inner_keys)) for name in sorted(params)]
 
-    def _value(self, value: Any) -> Hashable:
+    def _value(self, value: Any, inner_keys: dict[int, Hashable]) -> Hashable:
         if is_plain(value):
             return plain_key(value)
-        if isinstance(value, JAXPR_TYPES):
-            return self._inner(value)
+        if isinstance(value, jaxprs.JAXPR_TYPES):
+            if id(value) not in inner_keys:
+                inner_keys[id(value)] = self._inner(value)
+            return inner_keys[id(value)]
         if isinstance(value, tuple | list):
-            return type(value), *map(self._value, value)
+            return type(value), *[self._value(item, inner_keys) for item in value]
         if isinstance(value, np.ndarray):
-            return _array_key(value)
-        if isinstance(value, enum.Enum | frozenset | jax.sharding.Mesh):
+            return array_key(value)
+        if isinstance(value, _COMPARED_BY_JAX):
             return value
-        if isinstance(value, types.FunctionType):
-            ours = value.__module__.startswith("jax.") and not value.__closure__
-        else:
-            ours = type(value).__module__.startswith(("jax.", "jaxlib.")) and not callable(value)
-        if not ours or not isinstance(value, Hashable):
-            raise Unshareable
-        return value
+        if _is_jax_data(value) and isinstance(value, Hashable):
+            return value
+        try:
+            return rules.code_key(value)
+        except rules.NotJaxs:
+            raise _Incomparable(f"a {type(value).__name__}") from None
 
-    def _inner(self, jaxpr: Any) -> Hashable:
-        inner = _fingerprint(jaxpr)
-        self.has_rules |= inner.has_rules
-        self.captors += inner.captors
+    def _inner(self, jaxpr: Jaxpr) -> Hashable:
+        inner = _inner_fingerprint(jaxpr)
+        self.has_user_rules |= inner.has_user_rules
+        self.inner_jaxprs_with_consts += inner.inner_jaxprs_with_consts
+        self.numpy_arrays |= inner.numpy_arrays
         if not captures_arrays(jaxpr):
-            return inner.key, *map(_array_key, open_jaxpr(jaxpr)[1])
-        self.captors.append(Identity(jaxpr))
-        return self.captors[-1]
+            return inner.key
+        self.inner_jaxprs_with_consts.append(Identity(jaxpr))
+        return inner.key, self.inner_jaxprs_with_consts[-1]
 
 
-_known: weakref.WeakKeyDictionary[Any, Fingerprint] = weakref.WeakKeyDictionary()
+def _is_jax_data(value: object) -> bool:
+    """Whether `value` is made of JAX's objects and plain data, with no function hidden inside."""
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        is_leaf = is_plain(item) or isinstance(item, (type, *_COMPARED_BY_JAX))
+        if is_leaf or id(item) in seen:
+            continue
+        seen.add(id(item))
+        is_container = type(item) in (tuple, list, dict, frozenset, types.MappingProxyType)
+        is_jaxs = type(item).__module__.startswith(("jax.", "jaxlib."))
+        if not (is_container or is_jaxs):
+            return False
+        pending += gc.get_referents(item)
+    return True
 
 
-def _fingerprint(jaxpr: Any) -> Fingerprint:
-    found = _known.get(jaxpr)
-    if found is None:
-        found = _known[jaxpr] = Fingerprint(jaxpr)
+_inner_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
+
+
+def _inner_fingerprint(jaxpr: Jaxpr) -> Fingerprint:
+    found = _inner_fingerprints.get(jaxpr)
+    if found is None or not found.is_current():
+        found = _inner_fingerprints[jaxpr] = Fingerprint(jaxpr)
     return found
 
 
-def fingerprint(jaxpr: Any) -> Fingerprint | None:
+def fingerprint(jaxpr: Jaxpr) -> Fingerprint | None:
     """The fingerprint of `jaxpr`, or None where sharing its program cannot be shown safe."""
-    if jaxpr.effects:
-        return None
     try:
+        if jaxpr.effects:
+            raise _Incomparable("effects")
         return Fingerprint(jaxpr)
-    except (Unshareable, TypeError):  # TypeError: a parameter that claims a hash and has none
-        return None
+    except _Incomparable as reason:
+        _log.debug("Not sharing %s: it has %s.", jaxpr.debug_info.func_name, reason)
+    except TypeError:
+        message = "Not sharing %s, because safetrain failed to read its equations."
+        _log.warning(message, jaxpr.debug_info.func_name, exc_info=True)
+    return None
 
 
-def captures_arrays(jaxpr: Any) -> bool:
-    """Whether `jaxpr` captured more than small host tables, which are part of its text."""
+def captures_arrays(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` captured more than small NumPy tables, which are part of its text."""
     return any(
         isinstance(const, jax.Array) or np.asarray(const).nbytes > _SMALL_TABLE_BYTES
-        for const in open_jaxpr(jaxpr)[1]
+        for const in jaxprs.open_jaxpr(jaxpr)[1]
     )
 
 
-def _array_key(value: Any) -> Hashable:
-    array = np.asarray(value)
-    return array.dtype, array.shape, array.tobytes()
+def copy_for_cache(jaxpr: Jaxpr, copies: dict[int, Jaxpr] | None = None) -> Jaxpr:
+    """A copy of `jaxpr` that stays true to its fingerprint and keeps nothing of the user's alive.
 
-
-def detached(jaxpr: Any, keep_rules: bool) -> Any:
-    """A copy of `jaxpr` for the cache, which keeps neither its captors nor its rules alive.
-
-    A derivative rule is a user's closure, and may refer to anything.
+    It has its own NumPy arrays, and no user's rule, which is a closure that may refer to anything.
+    Inner jaxprs with constants are copied too, so that the originals can die and evict it.
     """
+    copies = {} if copies is None else copies
 
-    def copy(inner: Any) -> Any:
-        found = _fingerprint(inner)
-        holds_something = found.has_rules or found.captors or captures_arrays(inner)
-        return detached(inner, keep_rules) if holds_something else inner
+    def copy_inner(inner: Jaxpr) -> Jaxpr:
+        if id(inner) not in copies:
+            found = _inner_fingerprint(inner)
+            holds = found.has_user_rules, found.numpy_arrays, found.inner_jaxprs_with_consts
+            must_copy = any(holds) or captures_arrays(inner)
+            copies[id(inner)] = copy_for_cache(inner, copies) if must_copy else inner
+        return copies[id(inner)]
 
+    def copy_array(value: Any) -> Any:
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    def copy_atom(atom: Any) -> Any:
+        return Literal(copy_array(atom.val), atom.aval) if type(atom) is Literal else atom
+
+    body, consts = jaxprs.open_jaxpr(jaxpr)
     eqns = []
-    for eqn in open_jaxpr(jaxpr)[0].eqns:
-        params = map_inner_jaxprs(copy, eqn.params)
-        if eqn.primitive in _CUSTOM_DERIVATIVES and not keep_rules:
-            blank = _ruleless_call()
-            eqn = eqn.replace(primitive=blank.primitive)
-            params = {**blank.params, "call_jaxpr": params["call_jaxpr"]}
-        eqns.append(eqn.replace(params=params))
-    return with_equations(jaxpr, eqns)
-
-
-@functools.cache
-def _ruleless_call() -> Any:
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise AssertionError("A program shared without its derivative rules was differentiated.")
-
-    call = jax.custom_jvp(lambda x: x)
-    call.defjvp(refuse)
-    with jax.core.eval_context():
-        return jax.make_jaxpr(call)(0.0).eqns[0]
+    for eqn in body.eqns:
+        if jaxprs.has_rule(eqn) and rules.rule_key(eqn) is None:
+            eqn = jaxprs.without_rule(eqn)
+        params = jaxprs.map_inner_jaxprs(copy_inner, eqn.params)
+        eqns.append(eqn.replace(params=params, invars=list(map(copy_atom, eqn.invars))))
+    outvars = list(map(copy_atom, body.outvars))
+    return jaxprs.replaced(jaxpr, list(map(copy_array, consts)), eqns=eqns, outvars=outvars)

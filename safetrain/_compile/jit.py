@@ -2,27 +2,155 @@
 
 import functools
 import inspect
+import pkgutil
+import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import jax
 
 from safetrain._compile import programs
-from safetrain._compile.dispatch import Slot, Table
-from safetrain._compile.guard import EscapeGuard
-from safetrain._compile.holders import Arguments
-from safetrain._compile.programs import Miss
-from safetrain._compile.statics import static_key
-from safetrain.errors import InvalidArgumentError
+from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.specialization import Policy
+from safetrain._compile.statics import StaticDispatcher
+from safetrain._guard.guard import EscapeGuard
 
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R_co = TypeVar("R_co", covariant=True)
+R = TypeVar("R")
+
+_JAX_PARAMETERS = inspect.signature(jax.jit).parameters
 _NOT_GIVEN: Any = object()
 
 
+class Options(TypedDict, total=False):
+    """The options of `jax.jit`."""
+
+    in_shardings: Any
+    out_shardings: Any
+    static_argnums: int | Iterable[int] | None
+    static_argnames: str | Iterable[str] | None
+    donate_argnums: int | Iterable[int] | None
+    donate_argnames: str | Iterable[str] | None
+    keep_unused: bool
+    device: Any
+    backend: str | None
+    inline: Any
+    compiler_options: dict[str, Any] | None
+
+
+class Jitted(Generic[P, R_co]):
+    """What `safetrain.jit` returns. It has the methods of `jax.jit`'s result."""
+
+    # Transformations and `functools.wraps` copy a function's `__dict__` to their wrapper, so that
+    # holds the function's own attributes alone. A slot for `__call__` saves a Python frame.
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_arguments", "_dispatcher", "_fun")
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[P, R_co]
+
+    def __init__(self, fun: Callable[P, R_co], options: dict[str, Any]) -> None:
+        named = jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
+        has_statics = any(name.startswith("static_") for name in options)
+        kind = StaticDispatcher if has_statics else Dispatcher
+        self._fun = fun
+        self._dispatcher = kind(Policy(options, like_jax=True), EscapeGuard())
+        setattr(self, "__call__", self._dispatcher.bind(fun))  # noqa: B010
+        self.__name__, self.__qualname__ = named.__name__, named.__qualname__
+        functools.update_wrapper(self, fun)
+        attributes = vars(self)
+
+        def arguments() -> tuple[Callable[P, R_co], dict[str, Any], dict[str, Any]]:
+            return fun, options, attributes
+
+        # `pickle` stores a function by name, and the name of `fun` now leads to us. So our state
+        # is a function with a name that it can follow, and that `cloudpickle` stores by value.
+        arguments.__module__ = self.__module__
+        arguments.__qualname__ = f"{self.__qualname__}._arguments"
+        self._arguments = arguments
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """Trace the function for these arguments, which may be `jax.ShapeDtypeStruct`s."""
+        return self._dispatcher.trace(self._fun, args, kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Short for `trace(*args, **kwargs).lower()`."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the result."""
+        return self.trace(*args, **kwargs).out_info
+
+    def clear_cache(self) -> None:
+        """Forget every trace, and free the programs that no other living function uses."""
+        for specialization in self._dispatcher.specializations():
+            programs.evict(specialization.program)
+        self._dispatcher.clear()
+
+    def _cache_size(self) -> int:
+        return len(self._dispatcher.specializations())
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Rest], R]", instance: object, owner: type | None = None
+    ) -> "Jitted[Rest, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<safetrain.jit of {self.__qualname__}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self.__module__ != "__main__" and self._is_importable():
+            return self.__qualname__
+        return object.__new__, (Jitted,), self._arguments
+
+    def __setstate__(self, arguments: Callable[[], Any]) -> None:
+        fun, options, attributes = arguments()
+        Jitted.__init__(self, fun, options)
+        vars(self).update(attributes)
+
+    def _is_importable(self) -> bool:
+        try:
+            return pkgutil.resolve_name(f"{self.__module__}:{self.__qualname__}") is self
+        except (AttributeError, ImportError, ValueError):
+            return False
+
+
+@overload
+def jit(fun: Callable[P, R], /, **options: Unpack[Options]) -> Jitted[P, R]: ...
+@overload
+def jit(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
     """`jax.jit`, compiling once per program and rejecting tracer escape.
 
-    A new function that computes what an earlier one did reuses its program, with the arrays that
-    it closes over passed as arguments. Static arguments are held weakly.
+    A new function is traced, and if it computes what an earlier one did it reuses that program,
+    with the arrays that it closes over passed as arguments. Static arguments are held weakly.
 
     Args:
         fun: The function to compile. Without it, the result is a decorator.
@@ -31,139 +159,41 @@ def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
     Returns:
         A function with `jax.jit`'s `lower`, `trace`, `eval_shape` and `clear_cache`. Calling it
         raises `TracerEscapeError` if `fun` stores a traced value instead of returning it.
+
+    Examples:
+        >>> import jax.numpy as jnp, safetrain
+        >>> for scale in (1.0, 2.0):  # The second function compiles nothing.
+        ...     weights = jnp.full(3, scale)
+        ...     print(safetrain.jit(lambda x: x @ weights)(jnp.ones(3)))
+        3.0
+        6.0
     """
+    options = {
+        name: _tidy(name, value) for name, value in options.items() if _is_given(name, value)
+    }
     if fun is _NOT_GIVEN:
         return functools.partial(jit, **options)
-    jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
-    numbers, names = _both_ways(fun, options, "static")
-    guard = EscapeGuard()
-    new_slot = functools.partial(Slot, _program_options(fun, options, numbers), True, guard)
-
-    programs_of: Any
-    if numbers or names:
-        programs_of = Table(new_slot)
-        jitted = _with_statics(fun, programs_of, numbers, names)
-    else:
-        programs_of = new_slot()
-        programs.register_user(programs_of)
-        jitted = _without_statics(fun, programs_of)
-
-    def trace(*args: Any, **kwargs: Any) -> Any:
-        return guard.run(fun, lambda watched: jax.jit(watched, **options).trace(*args, **kwargs))
-
-    functools.update_wrapper(jitted, fun, updated=())
-    vars(jitted).update(
-        trace=trace,
-        lower=lambda *args, **kwargs: trace(*args, **kwargs).lower(),
-        eval_shape=lambda *args, **kwargs: trace(*args, **kwargs).out_info,
-        clear_cache=programs_of.clear,
-    )
-    return jitted
+    return Jitted(fun, options)
 
 
 vars(jit)["__signature__"] = inspect.signature(jax.jit)
 
 
-def _without_statics(fun: Callable[..., Any], slot: Slot) -> Callable[..., Any]:
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return slot.call(*args, **kwargs) if kwargs else slot.call(*args)
-        except Miss:
-            pass
-        return slot.resolve(fun, *args, **kwargs)
-
-    return jitted
+def _is_given(name: str, value: object) -> bool:
+    if name.endswith("_shardings") and value is None:
+        return False
+    return name not in _JAX_PARAMETERS or value is not _JAX_PARAMETERS[name].default
 
 
-def _with_statics(
-    fun: Callable[..., Any], table: Table, numbers: tuple[int, ...], names: tuple[str, ...]
-) -> Callable[..., Any]:
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        # None takes each static argument's place, so the others keep their numbers.
-        dynamic = list(args)
-        statics: dict[Any, Any] = {}
-        for i in numbers:
-            if -len(args) <= i < len(args):
-                statics[i], dynamic[i] = args[i], None
-        for name in names:
-            if name in kwargs:
-                statics[name] = kwargs.pop(name)
-        owners: list[Any] = []
-        try:
-            key = tuple([(where, static_key(value, owners)) for where, value in statics.items()])
-        except TypeError as error:
-            raise InvalidArgumentError(
-                f"Non-hashable static arguments are not supported: one of {list(statics)} cannot "
-                f"be hashed ({error}). Pass a tuple or a frozen dataclass, or make it dynamic."
-            ) from None
-        slot = table.get(key) or table.add(key, owners)
-        try:
-            return slot.call(*dynamic, **kwargs)
-        except Miss:
-            pass
-        return slot.resolve(_close_over(fun, statics), *dynamic, **kwargs)
-
-    return jitted
+def _tidy(name: str, value: Any) -> Any:
+    """An option that can be read again for each signature, and that the caller cannot change."""
+    if name.endswith(("_argnums", "_argnames")):
+        is_one = isinstance(value, str) or not isinstance(value, Iterable) or _is_scalar(value)
+        return value if is_one else tuple(value)
+    if name == "in_shardings" and isinstance(value, list):
+        return tuple(value)
+    return dict(value) if name == "compiler_options" else value
 
 
-def _close_over(fun: Callable[..., Any], statics: dict[Any, Any]) -> Callable[..., Any]:
-    @functools.wraps(fun, updated=())
-    def closed(*args: Any, **kwargs: Any) -> Any:
-        merged = list(args)
-        for where, value in statics.items():
-            (kwargs if isinstance(where, str) else merged)[where] = value  # type: ignore[index]
-        return fun(*merged, **kwargs)
-
-    known = dict(enumerate(_parameters(fun)))
-    named = {known[at].name if at in known else str(at): value for at, value in statics.items()}
-    vars(closed)["static_arguments"] = Arguments(named)
-    return closed
-
-
-def _parameters(fun: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(fun).parameters.values())
-    except (TypeError, ValueError):
-        return []
-
-
-def _both_ways(
-    fun: Callable[..., Any], options: dict[str, Any], kind: str
-) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The static or donated arguments by number and by name. JAX infers one from the other."""
-    given_numbers, given_names = options.get(f"{kind}_argnums"), options.get(f"{kind}_argnames")
-    numbers, names = _as_tuple(given_numbers), _as_tuple(given_names)
-    either = [
-        (i, p.name) for i, p in enumerate(_parameters(fun)) if p.kind is p.POSITIONAL_OR_KEYWORD
-    ]
-    if given_numbers is None:
-        numbers = tuple(i for i, name in either if name in names)
-    elif given_names is None:
-        names = tuple(name for i, name in either if i in numbers)
-    return numbers, names
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    if value is None:
-        return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-
-
-def _program_options(
-    fun: Callable[..., Any], options: dict[str, Any], static: tuple[int, ...]
-) -> dict[str, Any]:
-    result = {name: value for name, value in options.items() if not name.startswith("static_")}
-    result["donate_argnums"], result["donate_argnames"] = _both_ways(fun, options, "donate")
-    if "in_shardings" in options:
-        result["in_shardings"] = functools.partial(_per_argument, options["in_shardings"], static)
-    return result
-
-
-def _per_argument(shardings: Any, static: tuple[int, ...], count: int) -> list[Any]:
-    """`in_shardings` with one entry for each of `count` arguments, the static ones included."""
-    if not isinstance(shardings, tuple | list) or isinstance(shardings, jax.P):
-        return [shardings] * count
-    result = list(shardings)
-    for i in sorted(i % count for i in static if -count <= i < count):
-        result.insert(i, None)
-    return result
+def _is_scalar(array: object) -> bool:
+    return getattr(array, "ndim", None) == 0

@@ -1,35 +1,61 @@
 """Pieces that cache keys are made of."""
 
 import enum
+import hashlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 _EXACT = frozenset({type(None), bool, int, str, bytes, type(Ellipsis), range})
 _PLAIN = (int, float, complex, str, np.generic, np.dtype)
+_SHORT_BYTES = 64
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether `value` is immutable data that refers to nothing: a number, string or dtype."""
-    if type(value) in _EXACT or isinstance(value, _PLAIN):
+    if type(value) in _EXACT:
         return True
-    return isinstance(value, type) and (
-        value in (bool, int, float, complex)
-        or issubclass(value, np.generic)
-        or isinstance(getattr(value, "dtype", None), np.dtype)
-    )
+    if isinstance(value, type):
+        is_numpy_or_jax = issubclass(value, np.generic) or type(value) is type(jnp.float32)
+        return is_numpy_or_jax or value in (bool, int, float, complex)
+    return isinstance(value, _PLAIN) and not callable(value)
 
 
 def plain_key(value: Any) -> Hashable:
     """A key that tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`, and equates NaNs."""
-    kind: Any = type(value)
+    kind = type(value)
     if kind in _EXACT or isinstance(value, enum.Enum):
         return kind, value
     if isinstance(value, np.generic):
         return value.dtype, value.tobytes()
     return kind, repr(value) if isinstance(value, float | complex) else value
+
+
+def array_key(array: Any) -> Hashable:
+    """The type and present contents of a concrete array or number."""
+    aval = None
+    if isinstance(array, jax.Array):
+        aval = jax.typeof(array)
+        with jax.core.eval_context():
+            is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+            array = jax.device_get(jax.random.key_data(array) if is_key else array)
+    host = np.asarray(array)
+    contents = host.tobytes()
+    if len(contents) > _SHORT_BYTES:
+        contents = hashlib.sha256(contents).digest()
+    return aval, host.dtype, host.shape, contents
+
+
+def is_readable(array: object) -> bool:
+    """Whether this process can read the contents of `array`."""
+    if not isinstance(array, jax.Array):
+        return isinstance(array, np.ndarray | np.generic)
+    is_concrete = not isinstance(array, jax.core.Tracer)
+    return is_concrete and not array.is_deleted() and array.is_fully_addressable
 
 
 class Key:
@@ -51,16 +77,13 @@ class Key:
 
 
 class Identity:
-    """Stands for one object, without keeping it alive where Python allows that."""
+    """Stands for one object, without keeping it alive."""
 
     __slots__ = ("_id", "get")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._id = id(value)
-        try:
-            self.get: Any = weakref.ref(value)
-        except TypeError:
-            self.get = lambda: value
+        self.get: Callable[[], Any] = weakref.ref(value)
 
     def __hash__(self) -> int:
         return self._id

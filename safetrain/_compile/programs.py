@@ -3,62 +3,44 @@
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax.extend.core import Jaxpr
+
+from safetrain._compile.convention import Convention
+from safetrain._compile.fingerprint import Fingerprint, copy_for_cache
+from safetrain._compile.keys import Key
+from safetrain._compile.signature import Miss, Signature, settings, signature_of
+from safetrain._jax.settings import compiler_settings
 
 LIMIT = 256
 """How many programs the cache keeps for functions that no longer exist."""
 
 
-class Miss(Exception):
-    """A program was called with arguments, or under settings, that it was not traced for."""
-
-
-class _Thread(threading.local):
-    vouched: object = None
-
-
-_thread = _Thread()
-
-
-def vouching(token: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call known to match the program with this `token`, so that JAX may compile it."""
-    outer, _thread.vouched = _thread.vouched, token
-    try:
-        return call(*args, **kwargs)
-    finally:
-        _thread.vouched = outer
-
-
 class Program:
-    """One jaxpr behind one `jax.jit`, as `call(captured_arrays, *args, **kwargs)`.
+    """One jaxpr behind one `jax.jit`, which raises `Miss` for any signature but the jaxpr's.
 
-    JAX's own dispatch checks the arguments: on any that are new to it, it traces `run`, which
-    raises `Miss` unless the caller vouched for them. A hit therefore costs us nothing.
+    JAX's own dispatch does the checking: only a signature that is new to it reaches `run`. A
+    repeated call therefore costs us nothing.
     """
 
-    def __init__(self, jaxpr: Any, out_tree: Any, options: dict[str, Any], name: str) -> None:
-        token = self.token = object()
+    def __init__(self, jaxpr: Jaxpr, convention: Convention, name: str) -> None:
+        first = convention.num_captured
+        types = tuple(var.aval for var in jaxpr.invars[first:])
+        expected = Signature(convention.in_tree, types, settings())
 
-        def run(captured: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if _thread.vouched is not token:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            signature, leaves = signature_of(args[first:], kwargs)
+            if signature != expected:
                 raise Miss
-            leaves = jax.tree.leaves((captured, args, kwargs))
-            # A derivative rule may call this very function while the voucher still stands.
-            if _types(map(jax.typeof, leaves)) != _types(var.aval for var in jaxpr.invars):
-                raise Miss
-            results = jax.core.eval_jaxpr(jaxpr, (), *leaves)
-            return list(results) if out_tree is None else out_tree.unflatten(results)
+            results = jax.core.eval_jaxpr(jaxpr, (), *args[:first], *leaves)
+            return convention.out_tree.unflatten(results)
 
         run.__name__ = run.__qualname__ = name
-        self.call = jax.jit(run, **options)
-        self.watchers: list[Any] = []
-
-
-def _types(avals: Iterable[Any]) -> list[Any]:
-    return [(getattr(aval, "shape", None), getattr(aval, "dtype", None)) for aval in avals]
+        self.jitted = jax.jit(run, **convention.options)
+        self.watchers: list[weakref.ref[Jaxpr]] = []
 
 
 class CacheInfo(NamedTuple):
@@ -68,21 +50,33 @@ class CacheInfo(NamedTuple):
     limit: int
 
 
-# Reentrant, because a collection can run `_forget` on a thread that holds the lock.
+class _User(Protocol):
+    def clear(self) -> None: ...
+
+
+# Reentrant, because a collection can run `evict` on a thread that holds the lock.
 _lock = threading.RLock()
 _recent: OrderedDict[Program, None] = OrderedDict()
 _by_key: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
-_users: weakref.WeakSet[Any] = weakref.WeakSet()
+_users: weakref.WeakSet[_User] = weakref.WeakSet()
 
 
-def share(key: Hashable, make: Callable[[], Program], owners: Iterable[Any] = ()) -> Program:
-    """The program for `key`, made if there is none. It leaves the cache when an owner dies."""
+def shared(jaxpr: Jaxpr, fingerprint: Fingerprint, convention: Convention, name: str) -> Program:
+    """The program that computes what `jaxpr` does, made if there is none.
+
+    It has none of the user's derivative rules: see `Fingerprint.has_user_rules`.
+    """
+    key = Key(fingerprint.key, convention.key(), settings(), compiler_settings())
     with _lock:
         program = _by_key.get(key)
         if program is None:
-            program = _by_key[key] = make()
+            program = _by_key[key] = Program(copy_for_cache(jaxpr), convention, name)
+            # Once an inner jaxpr that the key names has died, nothing can ask for this program.
             ref = weakref.ref(program)
-            program.watchers = [weakref.ref(owner, lambda _: _forget(ref)) for owner in owners]
+            program.watchers = [
+                weakref.ref(inner.get(), lambda _: evict(ref()))
+                for inner in fingerprint.inner_jaxprs_with_consts
+            ]
         keep(program)
     return program
 
@@ -96,12 +90,14 @@ def keep(program: Program) -> None:
             _recent.popitem(last=False)
 
 
-def _forget(ref: Callable[[], Any]) -> None:
-    with _lock:
-        _recent.pop(ref(), None)
+def evict(program: Program | None) -> None:
+    """Let `program` go as soon as no living function uses it."""
+    if program is not None:
+        with _lock:
+            _recent.pop(program, None)
 
 
-def register_user(user: Any) -> None:
+def register_user(user: _User) -> None:
     """Have `clear_cache` call `user.clear()`."""
     with _lock:
         _users.add(user)
@@ -111,6 +107,15 @@ def clear_cache() -> None:
     """Free every program that safetrain shares. JAX's own caches are left alone.
 
     Functions and optimizers keep working, and compile again when they are next called.
+
+    Examples:
+        >>> import safetrain
+        >>> double = safetrain.jit(lambda x: 2 * x)
+        >>> int(double(1))
+        2
+        >>> safetrain.clear_cache()
+        >>> safetrain.cache_info().size
+        0
     """
     with _lock:
         for user in list(_users):
@@ -120,5 +125,13 @@ def clear_cache() -> None:
 
 
 def cache_info() -> CacheInfo:
-    """The number of programs in the cache, and its limit."""
+    """The number of programs in the cache, and its limit.
+
+    Examples:
+        >>> import safetrain
+        >>> safetrain.clear_cache()
+        >>> results = [safetrain.jit(lambda x: x + 1)(n) for n in range(3)]
+        >>> safetrain.cache_info()
+        CacheInfo(size=1, limit=256)
+    """
     return CacheInfo(len(_recent), LIMIT)

@@ -1,60 +1,77 @@
-"""Trace a function, and find the program that computes the same thing."""
+"""Trace a function, through a `jax.jit` that forgets the function afterwards."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.extend.core as jex
 import numpy as np
+from jax.extend.core import Jaxpr, Literal, Primitive, Var
 
-from safetrain._compat import open_jaxpr, without_consts
-from safetrain._compile import programs
-from safetrain._compile.fingerprint import captures_arrays, detached, fingerprint
-from safetrain._compile.intercept import intercept, untransformed
-from safetrain._compile.keys import Key, is_plain, plain_key
-
-
-@jax.tree_util.register_static
-class _Settings:
-    """Stands for one combination of the settings that JAX traces under."""
-
-
-# JAX traces this once for each combination of x64, precision, mesh, default device and the rest,
-# so the result identifies them all without our having to list them.
-_settings = jax.jit(lambda: _Settings())
+from safetrain._compile.fingerprint import Fingerprint, captures_arrays, fingerprint
+from safetrain._compile.signature import Args, Kwargs, Miss
+from safetrain._guard.wrapping import named_like
+from safetrain._jax import jaxprs
+from safetrain._jax.checks import verify
+from safetrain._jax.intercept import intercept
+from safetrain._jax.settings import jit_is_disabled
+from safetrain._jax.traces import is_staging
 
 
-def settings() -> Hashable:
-    """A key for the JAX settings in force on this thread."""
-    return _settings.eval_shape()
+def jit_once(fn: Callable[..., Any], options: Mapping[str, Any]) -> jax.stages.Wrapped:
+    """`jax.jit(fn, **options)` for the first signature that it meets. Any other raises `Miss`.
+
+    JAX has not seen it before, so `fn` really is traced. From then on it does not refer to `fn`.
+    """
+    pending = [fn]
+
+    @named_like(fn)
+    def once(*args: Any, **kwargs: Any) -> Any:
+        if is_staging() and pending:
+            return pending.pop()(*args, **kwargs)
+        if is_staging() or jit_is_disabled():
+            raise Miss
+        # Only `jax_debug_nans` runs a jitted function without tracing it.
+        raise FloatingPointError(
+            f"invalid value (nan or inf) encountered in jit({name}). Its operations, run one by "
+            "one, made none: it may come from an argument, a constant or an optimization."
+        )
+
+    name = once.__name__
+    jitted = jax.jit(once, **options)
+    del once.__wrapped__  # JAX has read the signature and the source line.
+    return jitted
 
 
 class Staged:
     """A traced call.
 
     Attributes:
+        jitted: JAX's own function for this call's signature.
+        traced: What its `trace` returned.
         jaxpr: Takes `captured`, then the leaves of the arguments.
         captured: The arrays that the function closed over.
         out_tree: The structure of its result.
-        fingerprint: What it computes; None if it must not be shared.
     """
 
-    def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        # A new function each time, since JAX would not run one that it has traced before.
-        @functools.wraps(fn, updated=())
-        def fresh(*args: Any, **kwargs: Any) -> Any:
-            result = fn(*args, **kwargs)
-            self.out_tree = jax.tree.structure(result)
-            return result
-
-        self.name = getattr(fn, "__name__", type(fn).__name__)
-        closed = _hoist_inner_captures(jax.make_jaxpr(fresh)(*args, **kwargs))
-        self.jaxpr = without_consts(closed)
-        self.captured = list(closed.consts)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        verify()
+        self.jitted = jit_once(fn, options or {})
+        self.traced = self.jitted.trace(*args, **(kwargs or {}))
+        self.out_tree = self.traced.out_tree
+        jaxpr, consts = jaxprs.consts_as_arguments(self.traced.jaxpr)
+        self.jaxpr, inner_consts = _hoist_inner_consts(jaxpr)
+        self.captured = [*inner_consts, *consts, *jaxprs.captured_tracers(self.traced)]
 
     @functools.cached_property
-    def fingerprint(self) -> Any:
+    def fingerprint(self) -> Fingerprint | None:
+        """What it computes; None if that cannot be compared."""
         return fingerprint(self.jaxpr)
 
     def capture_floats(self) -> None:
@@ -62,10 +79,10 @@ class Staged:
         variables, values = [], []
 
         def lift(atom: Any) -> Any:
-            if type(atom) is not jex.Literal or atom.aval.dtype != jax.typeof(0.0).dtype:
+            if type(atom) is not Literal or atom.aval.dtype != jax.typeof(0.0).dtype:
                 return atom
-            variables.append(jex.Var(atom.aval))
-            values.append(float(atom.val) if atom.aval.weak_type else np.asarray(atom.val))
+            variables.append(Var(atom.aval))
+            values.append(float(atom.val) if atom.aval.weak_type else np.array(atom.val))
             return variables[-1]
 
         eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in self.jaxpr.eqns]
@@ -77,75 +94,27 @@ class Staged:
         leaves = jax.tree.leaves(args)
         return self.out_tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *self.captured, *leaves))
 
-    def shared_program(
-        self, in_tree: Any, out_tree: Any, options: dict[str, Any], rules: Hashable = None
-    ) -> programs.Program | None:
-        """The cache's program for this call, or None where sharing cannot be shown safe.
 
-        Args:
-            in_tree: The structure that the program will be called with.
-            out_tree: The structure that it returns; None for a list.
-            options: For `jax.jit`.
-            rules: Under a transformation, a key that determines the function's custom derivatives.
-        """
-        found = self.fingerprint
-        if found is None:
-            return None
-        keep_rules = found.has_rules and not untransformed()
-        if keep_rules and rules is None:
-            return None
-
-        def make() -> programs.Program:
-            jaxpr = self.jaxpr
-            if found.has_rules or found.captors:
-                jaxpr = detached(jaxpr, keep_rules)
-            return programs.Program(jaxpr, out_tree, options, self.name)
-
-        variant = in_tree, out_tree, _options_key(options), settings(), keep_rules and rules
-        key = Key(found.key, len(self.captured), variant)
-        return programs.share(key, make, [captor.get() for captor in found.captors])
+def _hoist_inner_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """Inline the inner `jit`s that captured arrays, so that those become leading arguments."""
+    if not any(_hides_arrays(eqn.primitive, eqn.params) for eqn in jaxpr.eqns):
+        return jaxpr, []
+    replay = jax.make_jaxpr(functools.partial(_evaluate_inlining, jaxpr))
+    return jaxprs.consts_as_arguments(replay(*(var.aval for var in jaxpr.invars)))
 
 
-def run_shared(fn: Callable[..., Any], *args: Any, rules: Hashable = None) -> Any:
-    """Trace `fn(*args)` and run it through the cache, or as plain JAX would if it cannot share."""
-    staged = Staged(fn, *args)
-    program = staged.shared_program(None, None, {}, rules)
-    if program is None:
-        return staged.evaluate(*args)
-    leaves = jax.tree.leaves(args)
-    results = programs.vouching(program.token, program.call, staged.captured, *leaves)
-    return staged.out_tree.unflatten(results)
-
-
-def _options_key(options: dict[str, Any]) -> Hashable:
-    leaves, tree = jax.tree.flatten(options)
-    return tree, *(plain_key(leaf) if is_plain(leaf) else leaf for leaf in leaves)
-
-
-def _hoist_inner_captures(closed: Any) -> Any:
-    """Inline the inner `jit`s that captured arrays, so that those become arguments too."""
-    if not any(_hides_arrays(eqn.primitive, eqn.params) for eqn in closed.jaxpr.eqns):
-        return closed
-    return jax.make_jaxpr(functools.partial(_replay, closed))(*closed.in_avals)
-
-
-def _hides_arrays(primitive: Any, params: dict[str, Any]) -> bool:
-    if primitive is not jex.primitives.jit_p:
-        return False
-    shardings = *params["in_shardings"], *params["out_shardings"]
-    if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
-        return False
-    inner = params["jaxpr"]
-    return captures_arrays(inner) or any(
-        _hides_arrays(eqn.primitive, eqn.params) for eqn in inner.jaxpr.eqns
+def _hides_arrays(primitive: Primitive, params: dict[str, Any]) -> bool:
+    inner = jaxprs.inlinable_jaxpr(primitive, params)
+    return inner is not None and (
+        captures_arrays(inner) or any(_hides_arrays(e.primitive, e.params) for e in inner.eqns)
     )
 
 
-def _replay(closed: Any, *args: Any) -> Any:
-    def inline(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+def _evaluate_inlining(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    def inline(primitive: Primitive, args: Any, params: dict[str, Any]) -> Any:
         if _hides_arrays(primitive, params):
-            return _replay(params["jaxpr"], *args)
+            return _evaluate_inlining(params["jaxpr"], *args)
         return NotImplemented
 
-    with intercept({jex.primitives.jit_p: inline}):
-        return list(jax.core.eval_jaxpr(*open_jaxpr(closed), *args))
+    with intercept({jaxprs.JIT: inline}):
+        return list(jax.core.eval_jaxpr(*jaxprs.open_jaxpr(jaxpr), *args))

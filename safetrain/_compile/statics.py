@@ -1,17 +1,135 @@
-"""Keys for static arguments that compare as JAX's do, without keeping the arguments alive."""
+"""Static arguments, compared as JAX compares them but without being kept alive."""
 
+import contextlib
 import dataclasses
+import inspect
 import types
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from safetrain._compile.keys import Identity
+import jax
+
+from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.keys import Identity, is_plain
+from safetrain._compile.signature import Args, Kwargs
+from safetrain._compile.specialization import Call, Policy, Specialization
+from safetrain._compile.table import Table
+from safetrain._guard.guard import EscapeGuard
+from safetrain._guard.holders import Arguments
+from safetrain._guard.wrapping import named_like
+from safetrain.errors import InvalidArgumentError
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+Place = int | str
 
 
-def static_key(value: Any, owners: list[Any]) -> Hashable:
+class StaticDispatcher:
+    """A `Dispatcher` for each set of static arguments, with the same methods.
+
+    None takes the place of each static argument, so the others keep their numbers and JAX never
+    sees the user's objects.
+    """
+
+    def __init__(self, policy: Policy, guard: EscapeGuard) -> None:
+        self._policy, self._guard = policy, guard
+        self._table: Table[Dispatcher] = Table()
+        self._places: dict[Hashable, list[Place]] = {}
+
+    def clear(self) -> None:
+        self._table.clear()
+
+    def specializations(self) -> list[Specialization]:
+        return [each for one in self._table.values() for each in one.specializations()]
+
+    def bind(self, fn: Call) -> Call:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            dispatcher, closed, dynamic = self._split(fn, args, kwargs)
+            return dispatcher.bind(closed)(*dynamic, **kwargs)
+
+        return call
+
+    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
+        dispatcher, closed, dynamic = self._split(fn, args, kwargs)
+        return dispatcher.trace(closed, tuple(dynamic), kwargs)
+
+    def _split(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Dispatcher, Call, list[Any]]:
+        """The dispatcher, `fn` with its static arguments, and `args`. It changes `kwargs`."""
+        form = len(args), *kwargs
+        places = self._places.get(form)
+        if places is None:
+            places = self._places[form] = self._ask_jax(fn, args, kwargs)
+        dynamic, statics = list(args), {}
+        for place in places:
+            holder: Any = kwargs if type(place) is str else dynamic
+            statics[place], holder[place] = holder[place], None
+        owners: list[Any] = []
+        key: tuple[Hashable, ...] = form
+        try:
+            for value in statics.values():
+                key += (type(value), value) if type(value) in _ATOMS else (_key(value, owners),)
+        except TypeError as error:
+            raise InvalidArgumentError(
+                f"Non-hashable static arguments are not supported: {_names(fn, statics)} must be "
+                f"hashable ({error}). Pass a tuple or a frozen dataclass, or make it dynamic."
+            ) from None
+        try:
+            dispatcher = self._table.get(key)
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"static arguments should be comparable using __eq__, but comparing "
+                f"{_names(fn, statics)} raised {error!r}. Make its __eq__ return a bool."
+            ) from error
+        if dispatcher is None:
+            dispatcher = Dispatcher(self._policy, self._guard, pins_nothing=bool(owners))
+            self._table.add(key, dispatcher, owners)
+        return dispatcher, _WithStatics(fn, statics), dynamic
+
+    def _ask_jax(self, fn: Call, args: Args, kwargs: Kwargs) -> list[Place]:
+        """Which arguments are static. JAX's versions differ over names and negative numbers."""
+        places: list[Place] = []
+
+        @named_like(fn)
+        def probe(*args: Any, **kwargs: Any) -> None:
+            given = [*enumerate(args), *sorted(kwargs.items())]
+            places.extend(place for place, x in given if not isinstance(x, jax.core.Tracer))
+
+        options = {k: v for k, v in self._policy.options.items() if k.startswith("static_")}
+        jax.jit(probe, **options).trace(*[0] * len(args), **dict.fromkeys(kwargs, 0))
+        return places
+
+
+class _WithStatics:
+    """A function that puts its static arguments back. One is made for each call, so it is small."""
+
+    __slots__ = ("__wrapped__", "_statics")
+
+    def __init__(self, fn: Call, statics: dict[Place, Any]) -> None:
+        self.__wrapped__, self._statics = fn, statics
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        statics = self._statics
+        args = tuple(statics.get(i, arg) for i, arg in enumerate(args))
+        return self.__wrapped__(*args, **{k: statics.get(k, arg) for k, arg in kwargs.items()})
+
+    @property
+    def static_arguments(self) -> Arguments:
+        """Where the guard looks first."""
+        return Arguments(_by_name(self.__wrapped__, self._statics))
+
+
+def _by_name(fn: Call, statics: dict[Place, Any]) -> dict[str, Any]:
+    names: dict[Place, str] = {}
+    with contextlib.suppress(TypeError, ValueError):  # A builtin without a signature.
+        names.update(enumerate(inspect.signature(fn).parameters))
+    return {names.get(place, str(place)): value for place, value in statics.items()}
+
+
+def _names(fn: Call, statics: dict[Place, Any]) -> str:
+    return " and ".join(f"`{name}`" for name in _by_name(fn, statics))
+
+
+def _key(value: Any, owners: list[Any]) -> Hashable:
     """The key of `value`. Appends to `owners` each object whose death ends the key's use.
 
     Tuples and dataclasses are taken apart, so that an equal one built for each call still hits.
@@ -20,21 +138,23 @@ def static_key(value: Any, owners: list[Any]) -> Hashable:
     if kind in _ATOMS:
         return kind, value
     if kind.__eq__ is tuple.__eq__:
-        return kind, *[static_key(item, owners) for item in value]
+        return kind, *[_key(item, owners) for item in value]
     # The hash is taken on every call, as JAX takes it: a mutable object may have changed it.
     digest = hash(value)
     if kind.__eq__ is not object.__eq__:
         if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
             owners.append(value.__self__)
-            return Identity(value.__self__), static_key(value.__func__, owners)
+            return Identity(value.__self__), _key(value.__func__, owners)
         if _compares_fields(kind):
             fields = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
             if all(isinstance(field, Hashable) for field in fields):
-                return kind, digest, *[static_key(field, owners) for field in fields]
+                return kind, digest, *[_key(field, owners) for field in fields]
         if kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib"):
             return kind, value
         if kind.__name__ == "FrozenDict":
-            return kind, frozenset((name, static_key(v, owners)) for name, v in value.items())
+            return kind, frozenset((name, _key(v, owners)) for name, v in value.items())
+        if _holds_only_plain_data(value):
+            return kind, digest, value
     if not kind.__weakrefoffset__:
         return kind, digest, value
     owners.append(value)
@@ -45,3 +165,9 @@ def _compares_fields(kind: type) -> bool:
     """Whether `dataclasses` wrote the class's `__eq__`; its code comes from no file."""
     code = getattr(kind.__eq__, "__code__", None)
     return dataclasses.is_dataclass(kind) and code is not None and code.co_filename == "<string>"
+
+
+def _holds_only_plain_data(value: object) -> bool:
+    """Such an object costs nothing to keep, and then an equal one finds its trace."""
+    has_slots = bool(getattr(value, "__slots__", ()))
+    return not has_slots and all(map(is_plain, getattr(value, "__dict__", {}).values()))

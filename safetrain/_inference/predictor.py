@@ -10,12 +10,12 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from safetrain._compile.dispatch import Slot
-from safetrain._compile.guard import EscapeGuard
-from safetrain._compile.programs import Miss
+from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.specialization import Policy
+from safetrain._guard.guard import EscapeGuard
 from safetrain._inference.batching import fixed_batches, gather
 from safetrain._inference.throughput import no_array_error
-from safetrain._inference.weights import Layout
+from safetrain._inference.weights import Packing
 from safetrain._support import (
     check_count,
     collected,
@@ -112,36 +112,32 @@ class Predictor:
     def __init__(
         self, apply: Callable[..., Any], variables: Any, options: dict[str, Any], name: str
     ) -> None:
-        layout, guard = Layout(variables), _Guard()
+        packing, guard = Packing(variables), _Guard()
         returned_array = guard.returned_array
 
         def predict(weights: Any, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = apply(
-                layout.unpack(weights), *args, **{**options, **dict(flags or ()), **kwargs}
+                packing.unpack(weights), *args, **{**options, **dict(flags or ()), **kwargs}
             )
             returned_array[0] = any(map(is_array, jax.tree.leaves(result)))
             return result
 
         predict.__name__ = predict.__qualname__ = name
-        self._layout, self._lock = layout, threading.RLock()
+        self._packing, self._lock = packing, threading.RLock()
         # One attribute, so that a call sees all of an update or a close, or none of it.
-        self._open: tuple[Slot, Any, Any] | None
-        self._open = Slot(owns=True, guard=guard, shares=False), layout.load(variables), predict
+        self._open: tuple[Callable[..., Any], tuple[jax.Array, ...]] | None
+        dispatcher = Dispatcher(Policy(shares=False), guard, lock=self._lock)
+        self._open = dispatcher.bind(predict), packing.load(variables)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's result, as JAX arrays. Keyword booleans and strings stay Python values."""
-        slot, weights, predict = self._open or self._closed()
+        predict, weights = self._open or self._closed()
         flags = None
         if kwargs:
             names = sorted(name for name, value in kwargs.items() if isinstance(value, bool | str))
             flags = _Flags((name, kwargs.pop(name)) for name in names) or None
         try:
-            try:
-                return slot.call(weights, flags, *args, **kwargs)
-            except Miss:
-                pass
-            with self._lock:
-                return slot.resolve(predict, weights, flags, *args, **kwargs)
+            return predict(weights, flags, *args, **kwargs)
         except (RuntimeError, ValueError) as error:
             if any(array.is_deleted() for array in weights):
                 raise ClosedError(
@@ -174,8 +170,8 @@ class Predictor:
             with collected():
                 variables = nnx.state(variables)
         with self._lock:
-            slot, _, predict = self._open or self._closed()
-            self._open = slot, self._layout.load(variables), predict
+            predict, _ = self._open or self._closed()
+            self._open = predict, self._packing.load(variables)
 
     def close(self) -> None:
         """Let go of the weights and the compiled programs. Dropping the predictor does too."""

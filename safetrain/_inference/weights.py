@@ -16,7 +16,7 @@ _PACKED_BYTES = 1 << 20
 _WORTH_PACKING = 16
 
 
-class Layout:
+class Packing:
     """Where each leaf of a tree of weights is among the arguments. It holds no array."""
 
     def __init__(self, tree: Any) -> None:
@@ -32,7 +32,7 @@ class Layout:
         self._alone = sorted(arrays.keys() - {i for pack in self._packs for i in pack})
 
     def load(self, tree: Any) -> tuple[jax.Array, ...]:
-        """The arguments for `tree`, which must match the tree that this layout was made from."""
+        """The arguments for `tree`, which must match the tree that this packing was made from."""
         if problem := difference(self._types, _types(tree)):
             raise InvalidArgumentError(
                 f"The new weights do not match the model's: {problem}. Pass weights with the "

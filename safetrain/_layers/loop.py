@@ -6,15 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from safetrain._compat import is_staging
-from safetrain._compile.convolution import with_loop_convolutions
-from safetrain._compile.snapshot import snapshot
-from safetrain._compile.staging import run_shared
+from safetrain._compile.dispatch import run_traced
+from safetrain._jax.convolution import with_loop_convolutions
+from safetrain._jax.settings import jit_is_disabled
+from safetrain._jax.traces import is_staging
 from safetrain._support import check_count, is_array
 from safetrain.errors import InvalidArgumentError
 
-Layer = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Any, Any]]
-"""`(one layer's variables, args, kwargs) -> (result, changed variables)`."""
+Layer = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], tuple[Any, Any, Any]]
+"""`(its variables, shared state, args, kwargs) -> (result, changed variables, shared state)`."""
 
 
 class _Spread(Exception):
@@ -39,8 +39,12 @@ def run_layers(
     remat: Any,
     reverse: bool,
     return_layers: bool,
-) -> tuple[Any, Any]:
-    """Apply `layer` to each slice of `stacked`. Returns the result, and the stacked changes."""
+    shared: Any = None,
+) -> tuple[Any, Any, Any]:
+    """Apply `layer` to each slice of `stacked`, passing `shared` from each layer to the next.
+
+    Returns the result, the stacked changes, and the last `shared`.
+    """
     for path, leaf in jax.tree.leaves_with_path(stacked):
         if np.shape(leaf)[:1] != (n,):
             raise InvalidArgumentError(
@@ -51,25 +55,26 @@ def run_layers(
     leaves, tree = jax.tree.flatten((args, kwargs))
     fixed = [None if is_array(leaf) else leaf for leaf in leaves]
 
-    def loop(stacked: Any, arrays: list[Any]) -> Any:
+    def loop(stacked: Any, shared: Any, arrays: list[Any]) -> Any:
         args, kwargs = tree.unflatten(
             [b if a is None else a for a, b in zip(arrays, fixed, strict=True)]
         )
         inputs = {**dict(enumerate(args)), **kwargs}
 
         def scan(carried: Any) -> Any:
-            def body(carry: Any, variables: Any) -> Any:
+            def body(state: Any, variables: Any) -> Any:
+                carry, shared = state
                 given = {**inputs, **_by_place(carry, carried)}
                 positional = tuple(given.pop(i) for i in range(len(args)))
-                result, changes = layer(variables, positional, given)
+                result, changes, shared = layer(variables, shared, positional, given)
                 _check_carry(carry, result, inputs if carried == 0 else {})
-                return result, (changes, result if return_layers else None)
+                return (result, shared), (changes, result if return_layers else None)
 
             if remat:
                 policy = None if remat is True else remat
                 body = jax.checkpoint(body, prevent_cse=False, policy=policy)  # type: ignore[assignment]
             first = inputs.get(0) if carried == 0 else jax.tree.map(inputs.get, carried)
-            return jax.lax.scan(body, first, stacked, length=n, reverse=reverse)
+            return jax.lax.scan(body, (first, shared), stacked, length=n, reverse=reverse)
 
         try:
             return scan(0)
@@ -77,17 +82,15 @@ def run_layers(
             (places,) = spread.args
         return scan(places)
 
-    def fast_loop(*args: Any) -> Any:
+    def repeat(*args: Any) -> Any:
         return with_loop_convolutions(loop, *args)
 
     arrays = [leaf if is_array(leaf) else None for leaf in leaves]
-    if is_staging() or jax.config.jax_disable_jit:
-        result, (changes, layers) = fast_loop(stacked, arrays)
+    if is_staging() or jit_is_disabled():
+        (result, shared), (changes, layers) = repeat(stacked, shared, arrays)
     else:
-        fast_loop.__name__ = "repeat"
-        rules = snapshot((layer, fixed, remat))
-        result, (changes, layers) = run_shared(fast_loop, stacked, arrays, rules=rules)
-    return (result, layers) if return_layers else result, changes
+        (result, shared), (changes, layers) = run_traced(repeat, stacked, shared, arrays)
+    return (result, layers) if return_layers else result, changes, shared
 
 
 def _by_place(carry: Any, places: Any) -> dict[Any, Any]:

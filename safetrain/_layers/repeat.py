@@ -68,9 +68,13 @@ class Repeat(nn.Module):
         keys = {name: jax.random.split(self.make_rng(name), self.n) for name in scope.rngs}
         method = getattr(method, "__func__", method)
         layer = functools.partial(
-            _apply, self.block.unbind()[0], method, scope.mutable, dict(scope.flags)
+            _apply,
+            self.block.unbind()[0],
+            method=method,
+            mutable=scope.mutable,
+            flags=dict(scope.flags),
         )
-        result, changes = run_layers(
+        result, changes, _ = run_layers(
             layer,
             (nn.meta.remove_axis(own, 0, naming), keys),
             args,
@@ -87,8 +91,16 @@ class Repeat(nn.Module):
 
 
 def _apply(
-    block: nn.Module, method: Any, mutable: Any, flags: Any, state: Any, args: Any, kwargs: Any
-) -> tuple[Any, Any]:
+    block: nn.Module,
+    state: Any,
+    shared: None,
+    args: Any,
+    kwargs: Any,
+    *,
+    method: Any,
+    mutable: Any,
+    flags: Any,
+) -> tuple[Any, Any, None]:
     def call(scope: Any) -> Any:
         bound = block.copy(parent=scope)
         fn = getattr(bound, method) if isinstance(method, str) else functools.partial(method, bound)
@@ -96,4 +108,4 @@ def _apply(
 
     variables, keys = state
     result = flax.core.apply(call, mutable=mutable, flags=flags)(variables, rngs=keys)
-    return (result, {}) if mutable is False else result
+    return (result, {}, None) if mutable is False else (*result, None)

@@ -1,6 +1,7 @@
 """`safetrain.Sequential`."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -8,13 +9,54 @@ import flax.linen as nn
 from safetrain.errors import InvalidArgumentError
 
 
-class Sequential(nn.Sequential):
+def _ties(sequential: Any) -> tuple[int, ...]:
+    """Each use of a module among the layers, at any depth, as the number of its first use."""
+    numbers: dict[object, int] = {}
+    uses = []
+    pending: list[Any] = [sequential.layers]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, nn.Module):
+            # Linen ties modules by this id, which survives binding, cloning and pickling.
+            is_new = node._id not in numbers
+            uses.append(numbers.setdefault(node._id, len(numbers)))
+            if is_new:
+                fields = [f for f in dataclasses.fields(node) if f.init and f.name != "parent"]
+                pending += (getattr(node, field.name) for field in fields)
+        elif isinstance(node, Mapping):
+            pending += (node[key] for key in sorted(node, key=str))
+        elif isinstance(node, tuple | list):
+            pending += node
+    return tuple(uses)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _ComparesTies:
+    """Puts the ties into the `==` and `hash` that Linen writes for `Sequential` and its subclasses.
+
+    It is a base class, because Linen leaves a module's own computed fields out of them.
+    """
+
+    _ties: tuple[int, ...] = dataclasses.field(init=False, repr=False)
+
+
+_ComparesTies._ties = property(_ties)  # type: ignore[assignment]
+
+
+class Sequential(nn.Sequential, _ComparesTies):
     """`flax.linen.Sequential`, hashable and equal by value even when it is given a list.
 
     A layer's tuple result is spread over the next layer's arguments, and a dict over its keywords.
+    A module that is used twice shares its parameters, so `[a, a]` does not equal `[a, b]`.
 
     Attributes:
         layers: The modules and functions to apply, in order.
+
+    Examples:
+        >>> import flax.linen as nn, safetrain
+        >>> make = lambda: safetrain.Sequential([nn.Dense(2), nn.relu])
+        >>> make() == make()
+        True
     """
 
     layers: Sequence[Callable[..., Any]]

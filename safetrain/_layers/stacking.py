@@ -14,11 +14,11 @@ from safetrain.errors import InvalidArgumentError
 Path = str | Sequence[str | int]
 
 
-class LinenLayout:
+class LinenNaming:
     """How Linen names a Sequential's layers and annotates a stacked axis."""
 
     def __init__(self, axis_name: str | None) -> None:
-        self.naming = {nn.PARTITION_NAME: axis_name}
+        self._annotation = {nn.PARTITION_NAME: axis_name}
 
     def layers(self, node: Mapping[Any, Any]) -> dict[int, Any] | None:
         numbers = [str(name).removeprefix("layers_") for name in node]
@@ -30,10 +30,10 @@ class LinenLayout:
         return {f"layers_{i}": layer for i, layer in enumerate(layers)}
 
     def add_axis(self, tree: Any) -> Any:
-        return nn.meta.add_axis(tree, 0, self.naming)
+        return nn.meta.add_axis(tree, 0, self._annotation)
 
     def remove_axis(self, tree: Any) -> Any:
-        return nn.meta.remove_axis(tree, 0, self.naming)
+        return nn.meta.remove_axis(tree, 0, self._annotation)
 
 
 def stack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> Any:
@@ -44,21 +44,21 @@ def stack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> An
         path: The names from the model down to the Sequential, such as `"encoder/layers_1"`.
         axis_name: The Repeat's `axis_name`.
     """
-    return stack(tree, path, LinenLayout(axis_name))
+    return stack(tree, path, LinenNaming(axis_name))
 
 
 def unstack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> Any:
     """The inverse of `stack_layers`."""
-    return unstack(tree, path, LinenLayout(axis_name))
+    return unstack(tree, path, LinenNaming(axis_name))
 
 
-def stack(tree: Any, path: Path, layout: LinenLayout) -> Any:
+def stack(tree: Any, path: Path, naming: LinenNaming) -> Any:
     def convert(node: Any) -> Any:
-        layers = layout.layers(node) or {}
+        layers = naming.layers(node) or {}
         ordered = [layers.get(i, {}) for i in range(max(layers) + 1)]
-        return {"block": layout.add_axis(stack_trees(ordered))}
+        return {"block": naming.add_axis(stack_trees(ordered))}
 
-    return _convert(tree, path, lambda node: bool(layout.layers(node)), convert, "Sequential")
+    return _convert(tree, path, lambda node: bool(naming.layers(node)), convert, "Sequential")
 
 
 def stack_trees(layers: list[Any]) -> Any:
@@ -83,7 +83,7 @@ def stack_trees(layers: list[Any]) -> Any:
     )
 
 
-def unstack(tree: Any, path: Path, layout: LinenLayout) -> Any:
+def unstack(tree: Any, path: Path, naming: LinenNaming) -> Any:
     def is_repeat(node: Any) -> bool:
         return list(node) == ["block"]
 
@@ -103,8 +103,8 @@ def unstack(tree: Any, path: Path, layout: LinenLayout) -> Any:
     ((n,),) = sizes
 
     def convert(node: Any) -> Any:
-        block = layout.remove_axis(node["block"])
-        return layout.unrolled([jax.tree.map(lambda x, i=i: x[i], block) for i in range(n)])
+        block = naming.remove_axis(node["block"])
+        return naming.unrolled([jax.tree.map(lambda x, i=i: x[i], block) for i in range(n)])
 
     return _convert(tree, path, is_repeat, convert, "Repeat")
 

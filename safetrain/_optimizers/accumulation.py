@@ -51,7 +51,7 @@ def multi_steps(
 
 def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> tuple[Any, Any, Any]:
     """The updates, inner state and totals: from `inner_step` and zeroed, or zero and unchanged."""
-    step = Staged(inner_step, totals, inner_state)
+    step = Staged(inner_step, (totals, inner_state))
     types = step.out_tree.unflatten([var.aval for var in step.jaxpr.outvars])[0]
 
     def either(emitted: Any, held: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from safetrain._optimizers.parts import Made, Pure
+from safetrain._optimizers.parts import FromRecipe, Pure
 from safetrain._optimizers.wrappers import library_function
 from safetrain.errors import InvalidArgumentError
 
@@ -12,8 +12,8 @@ from safetrain.errors import InvalidArgumentError
 def compile_once(tx: Any) -> optax.GradientTransformation:
     """Give another library's transformation the treatment of `safetrain.optax`'s own.
 
-    Its un-jitted `update` runs as one program, its initial state is safe to donate, and it equals
-    another made from the same code and values.
+    Its un-jitted `update` runs as one program, which a rebuilt one that computes the same shares,
+    and its initial state is safe to donate. Like `tx`, the result equals only itself.
 
     This assumes that `tx.update` is pure: that it reads no configuration that changes, draws no
     host random numbers and has no side effects, and likewise any schedule inside it. It is traced
@@ -28,7 +28,7 @@ def compile_once(tx: Any) -> optax.GradientTransformation:
             f"tx must have `init` and `update` functions, but is a {type(tx).__name__}. If it is "
             "a factory, call it first: compile_once(factory(learning_rate))."
         )
-    if isinstance(tx.init, Made) and isinstance(tx.update, Made):
+    if isinstance(tx.init, FromRecipe) and isinstance(tx.update, FromRecipe):
         return tx
     return compiled(Pure(tx.init), Pure(tx.update), type(tx) is not optax.GradientTransformation)
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from safetrain._compat import is_staging
+from safetrain._jax.traces import is_staging
 
 
 def settled(state: Any, params: Any, others: Any = ()) -> Any:

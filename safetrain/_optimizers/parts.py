@@ -1,4 +1,8 @@
-"""Take arguments apart into a hashable layout, arrays and callables, and put them together."""
+"""Take arguments apart into a hashable layout, arrays and callables, and put them together.
+
+This alone decides when two calls of Optax are the same. Equal layouts run the same program, and two
+optimizers are equal if their arrays are too and neither holds a callable of the user's.
+"""
 
 import functools
 import inspect
@@ -26,7 +30,7 @@ class Pure:
         return self.fn(*args, **kwargs)
 
 
-class Made:
+class FromRecipe:
     """A callable that one of the library's functions returned, or an attribute of its result."""
 
     recipe: Any
@@ -41,14 +45,14 @@ def in_library(value: Any) -> bool:
     return callable(value) and type(value).__hash__ is object.__hash__ and value in library
 
 
-def made_whole(value: Any) -> bool:
+def is_our_transformation(value: Any) -> bool:
     """Whether `value` is one of our transformations, with neither function replaced."""
     if not isinstance(value, optax.GradientTransformation):
         return False
     init, update = value
     return (
-        isinstance(init, Made)
-        and isinstance(update, Made)
+        isinstance(init, FromRecipe)
+        and isinstance(update, FromRecipe)
         and init.recipe is update.recipe
         and (init.attribute, update.attribute) == ("init", "update")
         and type(value) is type(init.recipe.upstream)
@@ -58,7 +62,7 @@ def made_whole(value: Any) -> bool:
 # What a layout records of each leaf.
 ARRAY = ("array",)
 PURE = ("pure",)
-_FIXED, _CALLABLE, _LIBRARY, _MADE = "fixed", "callable", "library", "made"
+_FIXED, _CALLABLE, _LIBRARY, _RECIPE = "fixed", "callable", "library", "recipe"
 _UNKNOWN_DEFAULT = object()
 
 
@@ -68,6 +72,7 @@ class Parts(NamedTuple):
     layout: Key
     arrays: list[Any]
     callables: list[Any]
+    has_numpy: bool
 
 
 class Splitter:
@@ -76,6 +81,10 @@ class Splitter:
     def __init__(self) -> None:
         self.arrays: list[Any] = []
         self.callables: list[Any] = []
+        self.has_numpy = False
+
+    def parts(self, layout: Key) -> Parts:
+        return Parts(layout, self.arrays, self.callables, self.has_numpy)
 
     def data(self, tree: Any) -> Hashable:
         """The layout of per-step data, whose numbers may change on every step."""
@@ -89,7 +98,7 @@ class Splitter:
         self, tree: Any, varying: tuple[type, ...] = (), defaults: bool = True
     ) -> Hashable:
         """The layout of a tree that may hold callables. Only `varying` numbers count as arrays."""
-        leaves, structure = jax.tree_util.tree_flatten(tree, _stays_whole)
+        leaves, structure = jax.tree_util.tree_flatten(tree, stays_whole)
         return structure, tuple(self._leaf(leaf, varying, defaults) for leaf in leaves)
 
     def _leaf(self, leaf: Any, varying: tuple[type, ...], defaults: bool) -> Hashable:
@@ -97,19 +106,20 @@ class Splitter:
         varies = type(number) in varying and not (type(number) is int and abs(number) >= 2**31)
         if isinstance(leaf, jax.Array) or _is_numeric(leaf) or varies:
             self.arrays.append(leaf)
+            self.has_numpy |= isinstance(leaf, np.ndarray)
             return ARRAY
         if is_plain(leaf):
             return _FIXED, plain_key(leaf), _Carried(leaf)
         if in_library(leaf):
             return _LIBRARY, library[leaf]
-        if isinstance(leaf, Made) or made_whole(leaf):
-            made = leaf if isinstance(leaf, Made) else leaf.init
-            parts = made.recipe.parts
+        if isinstance(leaf, FromRecipe) or is_our_transformation(leaf):
+            source = leaf if isinstance(leaf, FromRecipe) else leaf.init
+            parts = source.recipe.parts
             if parts is None:
                 raise Opaque
             self.arrays += parts.arrays
             self.callables += parts.callables
-            return _MADE, parts.layout, made.attribute if made is leaf else None
+            return _RECIPE, parts.layout, source.attribute if source is leaf else None
         # Optax tells stateful schedules and masks from functions by more than calling them.
         if not callable(leaf) or hasattr(leaf, "init") or not jax.tree_util.all_leaves([leaf]):
             raise Opaque
@@ -121,8 +131,9 @@ def _is_numeric(leaf: Any) -> bool:
     return type(leaf) is np.ndarray and leaf.dtype.kind in "biufcV"
 
 
-def _stays_whole(node: Any) -> bool:
-    return callable(node) or made_whole(node)
+def stays_whole(node: Any) -> bool:
+    """Whether `node` is one argument, even if it is also a pytree."""
+    return callable(node) or is_our_transformation(node)
 
 
 class _Carried:
@@ -168,7 +179,7 @@ def _join_leaf(kind: Any, arrays: Iterator[Any], callables: Iterator[Any]) -> An
         return kind[2].value
     if kind[0] == _LIBRARY:
         return kind[1]
-    if kind[0] == _MADE:
+    if kind[0] == _RECIPE:
         built = join_call(kind[1], arrays, callables)()
         return built if kind[2] is None else getattr(built, kind[2])
     fn = next(callables)

@@ -8,18 +8,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
-from safetrain._compile.keys import Identity, Key, is_plain, plain_key
-from safetrain._compile.snapshot import array_key, snapshot
+from safetrain._compile.keys import Identity, Key, array_key, is_plain, is_readable, plain_key
 from safetrain._optimizers.parts import (
-    Made,
+    FromRecipe,
     Opaque,
     Parts,
-    Pure,
     Splitter,
     in_library,
+    is_our_transformation,
     library,
-    made_whole,
+    stays_whole,
 )
 
 # These only ever scale or bound an array, so they can be arguments of the program, and a new value
@@ -34,28 +34,24 @@ class Recipe:
         upstream: The result of making the call on upstream's objects.
     """
 
-    def __init__(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], upstream: Any):
-        self.callee, self.upstream = callee, upstream
-        self.args, self.kwargs = _frozen(_canonical(to_upstream(callee), args, kwargs))
-        # Taken now: a schedule may read a configuration that the next trial changes.
-        self._foreign = {
-            id(leaf): (
-                snapshot(leaf.fn) if isinstance(leaf, Pure) else (_same(leaf), snapshot(leaf))
-            )
-            for leaf in self._leaves()[0]
-            if not (_is_data(leaf) or in_library(leaf) or _recipe_of(leaf))
-        }
+    def __init__(
+        self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], upstream: Any = None
+    ) -> None:
+        self.callee = callee
+        copied: list[object] = []
+        self.args, self.kwargs = _frozen(_canonical(to_upstream(callee), args, kwargs), copied)
+        # Upstream's closures read their arguments later. They must read what we compare.
+        if upstream is None or copied:
+            upstream = to_upstream(callee)(*to_upstream(self.args), **to_upstream(self.kwargs))
+        self.upstream = upstream
 
     def __reduce__(self) -> Any:
         return _remake, (self.callee, self.args, self.kwargs)
 
     def __repr__(self) -> str:
         shown = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
-        callee = self.callee if isinstance(self.callee, Made) else self.callee.__name__
+        callee = self.callee if isinstance(self.callee, FromRecipe) else self.callee.__name__
         return f"{callee}({', '.join(shown)})"
-
-    def _leaves(self) -> tuple[list[Any], Any]:
-        return jax.tree.flatten((self.callee, self.args, self.kwargs), made_whole)
 
     @functools.cached_property
     def parts(self) -> Parts | None:
@@ -68,29 +64,27 @@ class Recipe:
                 layouts.append(split.settings(value, (float,) if scale else ()))
         except Opaque:
             return None
-        return Parts(Key(tuple(self.kwargs), *layouts), split.arrays, split.callables)
+        return split.parts(Key(tuple(self.kwargs), *layouts))
 
     @functools.cached_property
-    def key(self) -> Key:
-        """Equal for calls with equal arguments."""
-        leaves, structure = self._leaves()
-        return Key(structure, *map(self._leaf_key, leaves))
+    def key(self) -> Hashable:
+        """Equal for calls with equal plain data. A call with anything else equals only itself.
 
-    def _leaf_key(self, leaf: Any) -> Hashable:
-        if id(leaf) in self._foreign:
-            return self._foreign[id(leaf)]
-        if is_plain(leaf):
-            return plain_key(leaf)
-        if _is_data(leaf):
-            return Identity(leaf) if isinstance(leaf, jax.core.Tracer) else array_key(leaf)
-        if in_library(leaf):
-            return library[leaf]
-        return _recipe_of(leaf).key, getattr(leaf, "attribute", None)
+        Even the same callable makes two optimizers unequal: it may read another configuration by
+        the time that the second is traced.
+        """
+        parts = self.parts
+        if parts is None or parts.callables:
+            return Identity(self)
+        if not all(is_plain(x) or is_readable(x) for x in parts.arrays):
+            return Identity(self)
+        values = [plain_key(x) if is_plain(x) else array_key(x) for x in parts.arrays]
+        return Key(parts.layout, *values)
 
 
 def _remake(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
-    upstream = to_upstream(callee)(*to_upstream(args), **to_upstream(kwargs))
-    return Recipe(callee, args, kwargs, upstream)
+    """Pickles name this function."""
+    return Recipe(callee, args, kwargs)
 
 
 def to_upstream(tree: Any) -> Any:
@@ -123,9 +117,18 @@ def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
-def _frozen(call: tuple[Any, dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
-    def freeze(leaf: Any) -> Any:
-        return leaf.copy() if type(leaf) is np.ndarray else _unwrapped(leaf)
+def _frozen(call: tuple[Any, dict[str, Any]], copied: list[object]) -> tuple[Any, dict[str, Any]]:
+    """`call` in containers and NumPy arrays of our own. `copied` gets what `_map` would share."""
+
+    def freeze(node: Any) -> Any:
+        if isinstance(node, np.ndarray):
+            copied.append(node)
+            return np.array(node)
+        if stays_whole(node) or jax.tree_util.all_leaves([node]) or node is None:
+            return _unwrapped(node)
+        if not isinstance(node, optax.GradientTransformation):
+            copied.append(node)
+        return jax.tree.map(freeze, node, is_leaf=stays_whole)
 
     args, kwargs = _map(freeze, call)
     # `monitor` orders its state as its argument is ordered, and a flattened dict is sorted.
@@ -151,16 +154,7 @@ def _canonical(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     }
 
 
-def _is_data(leaf: Any) -> bool:
-    return is_plain(leaf) or isinstance(leaf, jax.Array | np.ndarray)
-
-
-def _same(leaf: Any) -> Hashable:
-    # Each `obj.method` is a new object, equal to the others.
-    return leaf if inspect.ismethod(leaf) else Identity(leaf)
-
-
 def _recipe_of(leaf: Any) -> Any:
-    if made_whole(leaf):
+    if is_our_transformation(leaf):
         return leaf.init.recipe
-    return leaf.recipe if isinstance(leaf, Made) else None
+    return leaf.recipe if isinstance(leaf, FromRecipe) else None

@@ -12,23 +12,44 @@ on every step, and its answer is its own jaxpr. Whatever fails to trace runs un-
 import collections
 import functools
 import itertools
+import logging
 import operator
+import traceback
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
-from safetrain._compat import current_trace, trace_of
-from safetrain._compile.dispatch import Slot, Table
+from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.eager import run_eagerly
 from safetrain._compile.keys import Key, is_plain
-from safetrain._compile.programs import Miss
+from safetrain._compile.specialization import Policy
 from safetrain._compile.staging import Staged
+from safetrain._compile.table import Table
+from safetrain._jax.traces import current_trace, trace_of
 from safetrain._optimizers.parts import Opaque, Parts, Pure, Splitter, StandIn, join, join_call
+
+T = TypeVar("T")
 
 # Each question costs a program that repeats the work before it.
 _MAX_QUESTIONS = 16
-_table = Table()
+# What says that a call needs concrete values, or arguments that we do not take apart.
+_NEEDS_PYTHON = (Opaque, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+# These functions never die, so the cache's limit must bound their programs.
+_POLICY = Policy(owns=False)
+_log = logging.getLogger("safetrain")
+
+
+class _Stage(Dispatcher):
+    """The programs that take a call from its answers so far to its next question, or its end."""
+
+    def __init__(self) -> None:
+        super().__init__(_POLICY)
+        self.asks_too_much = False
+
+
+_stages: Table[_Stage] = Table()
 
 Answer = tuple[Hashable, Any]
 """The layout of what a callable returned, and the jaxpr that computes it if it was traced."""
@@ -36,12 +57,25 @@ Answer = tuple[Hashable, Any]
 
 @jax.tree_util.register_static
 class _Outcome:
-    """How one trace ended: in a result, in a question for callable `asks`, or in failure."""
+    """How one trace ended: in a result, in a question for callable `asks`, or in failure.
+
+    Attributes:
+        fault: For a failure that is not an expected one, its traceback, until that is logged.
+        abstract: The question's arguments are an inner trace's tracers, so only their types count.
+    """
 
     def __init__(self) -> None:
         self.failed = False
+        self.fault: str | None = None
         self.asks: int | None = None
         self.abstract = False
+
+    def fail(self, error: Exception) -> None:
+        self.failed = True
+        if isinstance(error, _NEEDS_PYTHON):
+            _log.debug("An Optax call runs operation by operation: %r", error)
+        else:
+            self.fault = "".join(traceback.format_exception(error))
 
     def record(self, tree: Any, inputs: tuple[Any, ...], stand_ins: list[Any]) -> list[Any]:
         """Note where each leaf of `tree` comes from, and return those that must be computed."""
@@ -76,7 +110,7 @@ class _Question(BaseException):
     """Stops a trace at a user's callable."""
 
 
-def _trace(parts: Parts, answers: list[Answer], callables: list[Any], *inputs: Any) -> Any:
+def optax_call(parts: Parts, answers: list[Answer], callables: list[Any], *inputs: Any) -> Any:
     """Trace the call up to its next question. The answers' arrays and callables follow its own."""
     top, pending = current_trace(), collections.deque(answers)
 
@@ -101,9 +135,9 @@ def _trace(parts: Parts, answers: list[Answer], callables: list[Any], *inputs: A
         except _Question as question:
             (tree,) = question.args
         return outcome, outcome.record(tree, inputs, stand_ins)
-    except Exception:
+    except Exception as error:
         # Un-jitted code will either manage, or raise the error that upstream would.
-        outcome.failed = True
+        outcome.fail(error)
         return outcome, []
     finally:
         stand_ins.clear()  # They and `handle` refer to each other, and to the user's closures.
@@ -139,17 +173,18 @@ def _ask_abstractly(fn: Callable[..., Any], arguments: Any, inputs: Splitter) ->
             raise Opaque
         return split.arrays
 
-    staged = Staged(call, *(leaves[i] for i in holes))
+    staged = Staged(call, tuple(leaves[i] for i in holes))
     number, result_layout = results
     if number is not None:
         return _as_answer(number, inputs)
     staged.capture_floats()
     inputs.arrays += staged.captured
+    inputs.has_numpy |= any(isinstance(x, np.ndarray) for x in staged.captured)
     found = staged.fingerprint
-    # Optax may differentiate the callable, and a key says nothing about derivative rules.
-    comparable = found is not None and not found.has_rules and not found.captors
-    key = (found.key, len(staged.captured), result_layout) if comparable else None
-    return key, (staged, result_layout)
+    # Optax may differentiate the callable, and a key says nothing about a user's rules.
+    if found is None or found.has_user_rules or found.inner_jaxprs_with_consts:
+        return None, (staged, result_layout)
+    return (found.key, len(staged.captured), result_layout), (staged, result_layout)
 
 
 def _as_answer(value: Any, inputs: Splitter) -> Answer:
@@ -161,59 +196,73 @@ def run(parts: Parts, eagerly: Callable[[], Any]) -> Any:
     """Make the call that `parts` describes. `eagerly` makes the same call on upstream's objects."""
     inputs = Splitter()
     inputs.arrays, inputs.callables = parts.arrays[:], parts.callables[:]
+    inputs.has_numpy = parts.has_numpy
     answers: list[Answer] = []
-    heard: list[tuple[Any, Any]] = []
-    while True:
-        slot = _slot(parts.layout, answers, inputs.callables)
-        try:
-            outcome, computed = slot.call(*inputs.arrays)
-        except Miss:
-            update = functools.partial(_trace, parts, answers, inputs.callables)
-            vars(update)["__name__"] = "optax"
-            outcome, computed = slot.resolve(update, *inputs.arrays)
+    answered: list[tuple[Any, Any]] = []  # Each callable that has run, and what it returned.
+    first = stage = _stage(parts.layout, answers, inputs.callables)
+    outcome = None
+    while not first.asks_too_much:
+        call = stage.bind(functools.partial(optax_call, parts, answers, inputs.callables))
+        outcome, computed = call(*(map(_own, inputs.arrays) if inputs.has_numpy else inputs.arrays))
         if outcome.failed:
             break
         tree = outcome.assemble(computed, inputs.arrays, inputs.callables)
         if outcome.asks is None:
             return tree
         if len(answers) == _MAX_QUESTIONS:
-            _slot(parts.layout, [], parts.callables).call = _give_up
+            first.asks_too_much = True
             break
         fn = inputs.callables[outcome.asks]
         if not outcome.abstract:
-            heard.append((fn, run_eagerly(fn, *tree[0], **tree[1])))
+            answered.append((fn, run_eagerly(fn, *tree[0], **tree[1])))
         try:
             if outcome.abstract:
                 answers.append(_ask_abstractly(fn, tree, inputs))
             else:
-                answers.append(_as_answer(heard[-1][1], inputs))
-        except Exception:
+                answers.append(_as_answer(answered[-1][1], inputs))
+        except Exception as error:
+            outcome = _Outcome()
+            outcome.fail(error)
             break
-    return run_eagerly(_resume, parts, heard) if heard else run_eagerly(eagerly)
+        stage = _stage(parts.layout, answers, inputs.callables)
+
+    result = run_eagerly(_resume, parts, answered) if answered else run_eagerly(eagerly)
+    if outcome is not None and outcome.fault is not None:  # The call itself was sound, then.
+        _log.warning("safetrain failed to compile an Optax call that works:\n%s", outcome.fault)
+        outcome.fault = None
+    return after_reading(inputs.arrays, result)
 
 
-def _slot(layout: Key, answers: list[Answer], callables: list[Any]) -> Slot:
+def _own(array: Any) -> Any:
+    """A program reads a NumPy array after its call has returned, when the user may refill it."""
+    return array.copy() if isinstance(array, np.ndarray) else array
+
+
+def after_reading(inputs: Any, result: T) -> T:
+    """`result`, once the operations that make it no longer read a NumPy array among `inputs`."""
+    if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(inputs)):
+        for leaf in jax.tree.leaves(result):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                leaf.block_until_ready()
+    return result
+
+
+def _stage(layout: Key, answers: list[Answer], callables: list[Any]) -> _Stage:
     if _one_off(answers):
-        return Slot()
+        return _Stage()
     pure = [fn for fn in callables if isinstance(fn, Pure)]
     key = layout, *[answer[0] for answer in answers], *map(id, pure)
-    return _table.get(key) or _table.add(key, pure)
+    return _stages.get(key) or _stages.add(key, _Stage(), pure)
 
 
-def _give_up(*arrays: Any) -> Any:
-    outcome = _Outcome()
-    outcome.failed = True
-    return outcome, []
-
-
-def _resume(parts: Parts, heard: list[tuple[Any, Any]]) -> Any:
+def _resume(parts: Parts, answered: list[tuple[Any, Any]]) -> Any:
     """Make the call un-jitted, without calling anything a second time."""
 
     def handle(stand_in: StandIn, args: Any, kwargs: Any) -> Any:
-        if heard and heard[0][0] is stand_in.original:
-            return heard.pop(0)[1]
+        if answered and answered[0][0] is stand_in.original:
+            return answered.pop(0)[1]
         return stand_in.original(*args, **kwargs)
 
-    asked = {id(fn) for fn, _ in heard}
+    asked = {id(fn) for fn, _ in answered}
     callables = [StandIn(fn, handle) if id(fn) in asked else fn for fn in parts.callables]
     return join_call(parts.layout, iter(parts.arrays), iter(callables))()

@@ -1,18 +1,19 @@
 """Our versions of Optax's functions, and of the transformations and functions that they return."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import optax
 
-from safetrain._compat import is_staging
 from safetrain._compile.eager import run_eagerly
 from safetrain._compile.keys import Key
+from safetrain._jax.settings import jit_is_disabled
+from safetrain._jax.traces import is_staging
 from safetrain._optimizers import runner
 from safetrain._optimizers.initial_state import settled
-from safetrain._optimizers.parts import Made, Opaque, Parts, Splitter, library
+from safetrain._optimizers.parts import FromRecipe, Opaque, Parts, Splitter, library
 from safetrain._optimizers.recipe import Recipe, to_upstream
 
 _P = ParamSpec("_P")
@@ -43,7 +44,7 @@ def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return result if given else Function(Recipe(callee, args, kwargs, result))
         return result
 
-    if is_staging() or jax.config.jax_disable_jit:
+    if is_staging() or jit_is_disabled():
         return plainly()
     kinds = set(map(type, jax.tree_util.tree_leaves((args, kwargs))))
     # A Python or NumPy number may be an axis, or get double precision, so those stay un-jitted.
@@ -51,7 +52,7 @@ def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         parts = _split_call(callee, args, kwargs)
         if parts is not None and not parts.callables:
             return runner.run(parts, plainly)
-    return run_eagerly(plainly)
+    return runner.after_reading((args, kwargs), run_eagerly(plainly))
 
 
 def _split_call(callee: Any, args: Any, kwargs: Any) -> Parts | None:
@@ -64,10 +65,10 @@ def _split_call(callee: Any, args: Any, kwargs: Any) -> Parts | None:
             layouts.append(split.settings(value, (), False) if is_function else split.data(value))
     except Opaque:
         return None
-    return Parts(Key(tuple(kwargs), *layouts), split.arrays, split.callables)
+    return split.parts(Key(tuple(kwargs), *layouts))
 
 
-class _ByRecipe(Made):
+class _ByRecipe(FromRecipe):
     """Equal, hashed, copied and pickled by the call that made it."""
 
     attribute: str | None = None
@@ -76,14 +77,12 @@ class _ByRecipe(Made):
         self.recipe = recipe
         self.__wrapped__ = to_upstream(self)
 
-    def snapshot_key(self) -> Hashable:
-        return self.recipe.key, self.attribute
-
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self.snapshot_key() == other.snapshot_key()  # type: ignore[attr-defined]
+        same_kind = isinstance(other, _ByRecipe) and type(other) is type(self)
+        return same_kind and self.recipe.key == other.recipe.key  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
-        return hash(self.snapshot_key())
+        return hash(self.recipe.key)
 
     def __reduce__(self) -> Any:
         return type(self), (self.recipe,)
@@ -115,7 +114,8 @@ class Init(_ByRecipe):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self.__wrapped__(*args, **kwargs)
         parts = self.recipe.parts
-        return settled(state, (args, kwargs), parts.arrays if parts else [])
+        state = settled(state, (args, kwargs), parts.arrays if parts else [])
+        return runner.after_reading((args, kwargs), state)
 
 
 class Update(_ByRecipe):
@@ -124,8 +124,10 @@ class Update(_ByRecipe):
     attribute = "update"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_staging() or jax.config.jax_disable_jit:
+        if is_staging() or jit_is_disabled():
             return self.__wrapped__(*args, **kwargs)
         plainly = functools.partial(self.__wrapped__, *args, **kwargs)
         parts = _split_call(self, args, kwargs)
-        return run_eagerly(plainly) if parts is None else runner.run(parts, plainly)
+        if parts is None:
+            return runner.after_reading((args, kwargs), run_eagerly(plainly))
+        return runner.run(parts, plainly)

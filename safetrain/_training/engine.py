@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safetrain._compile.convolution import with_loop_convolutions
-from safetrain._compile.jit import jit
+from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.specialization import Policy
 from safetrain._compile.staging import Staged
+from safetrain._guard.guard import EscapeGuard
+from safetrain._jax.convolution import with_loop_convolutions
 from safetrain._training.batches import Chunk
 from safetrain._training.objective import Carry, Objective
 from safetrain._training.placement import Placement
@@ -43,8 +45,9 @@ class Engine:
             training["out_shardings"] = jax.tree.map(lambda x: x.sharding, carry), whole, whole
             evaluation["out_shardings"] = whole
         branch = not _control_flow_stalls(carry.step)
-        self._train = jit(_named(_train, objective, branch), **training)
-        self._evaluate = jit(_named(_evaluate, objective), **evaluation)
+        self._dispatchers = [Dispatcher(Policy(x), EscapeGuard()) for x in (training, evaluation)]
+        self._train = self._dispatchers[0].bind(_named(_train, objective, branch))
+        self._evaluate = self._dispatchers[1].bind(_named(_evaluate, objective))
 
     def train(self, chunks: Iterable[Chunk]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """For each chunk, its examples a step and the metrics of each step that succeeded."""
@@ -90,8 +93,8 @@ class Engine:
         for array in jax.tree.leaves((self.carry, self._ok)):
             if not array.is_deleted():
                 array.delete()
-        self._train.clear_cache()
-        self._evaluate.clear_cache()
+        for dispatcher in self._dispatchers:
+            dispatcher.clear()
 
 
 def _control_flow_stalls(array: jax.Array) -> bool:
@@ -126,7 +129,7 @@ def _train(
             new, metrics, still_ok = step(carry, window_at(0), ok)
             return new, still_ok, jax.tree.map(lambda x: x[None], metrics)
         # Traced once, outside the loop, because the loop must be given its metrics' names.
-        once = Staged(step, carry, window_at(0), ok)
+        once = Staged(step, (carry, window_at(0), ok))
         names = list(once.out_tree.unflatten(once.jaxpr.outvars)[1])
 
         def body(state: Any) -> Any:

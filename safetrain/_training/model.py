@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from safetrain._compat import is_staging
+from safetrain._jax.traces import is_staging
 from safetrain._support import collected, is_array
 from safetrain.errors import InvalidArgumentError
 
@@ -47,7 +47,7 @@ class Model:
 
     def split(self, params: Any, model_state: Any) -> tuple[Any, Any]:
         if self.is_nnx:
-            with _tidily():
+            with _freeing_cycles():
                 _, trainable, rest = nnx.split(params, nnx.Param, ...)
                 return nnx.as_pure(trainable), rest
         leaves = self._structure.flatten_up_to(params)
@@ -58,7 +58,7 @@ class Model:
     def join(self, trainable: Any, rest: Any) -> tuple[Any, Any]:
         """The user's `params` and `model_state`."""
         if self.is_nnx:
-            with _tidily():
+            with _freeing_cycles():
                 variables = self._variables.unflatten(jax.tree.leaves(trainable))
                 return nnx.merge(self._graph, variables, rest, copy=True), None
         trained, frozen = iter(jax.tree.leaves(trainable)), iter(rest[0])
@@ -69,7 +69,7 @@ class Model:
         return self._structure.unflatten(leaves), rest[1]
 
 
-def _tidily() -> Any:
+def _freeing_cycles() -> Any:
     return contextlib.nullcontext() if is_staging() else collected()
 
 

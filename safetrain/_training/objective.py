@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from safetrain._compat import all_equations
+from safetrain._jax.jaxprs import all_equations
 from safetrain._training.model import Model
 from safetrain.errors import InvalidArgumentError
 

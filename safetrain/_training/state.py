@@ -1,64 +1,59 @@
 """`safetrain.TrainState`."""
 
-from collections.abc import Callable, Hashable
+import dataclasses
+import operator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax.training import train_state
 
-from safetrain._compile.snapshot import snapshot
 from safetrain._optimizers.initial_state import settled, unshared
-from safetrain._optimizers.parts import Made
-
-
-class _ByValue:
-    """A function that equals any other with the same code and surroundings."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.__wrapped__, self._key = fn, snapshot(fn)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def snapshot_key(self) -> Hashable:
-        return self._key
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, _ByValue):
-            return self._key == other._key
-        return self.__wrapped__ == other
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __reduce__(self) -> Any:
-        return _ByValue, (self.__wrapped__,)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-
-def _by_value(fn: Any) -> Any:
-    return _ByValue(fn) if callable(fn) and not isinstance(fn, _ByValue | Made) else fn
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState`, which a rebuilt equal model and optimizer do not make recompile.
+    """Flax's `TrainState`, whose first state is safe to donate and has the types of the next.
 
-    The state that `create` returns is also safe to donate.
+    Its `apply_fn` and `tx` compare as in Flax's. Under `safetrain.jit`, a state with a rebuilt
+    model or optimizer is traced again, and compiles nothing.
+
+    Examples:
+        >>> import jax.numpy as jnp, safetrain
+        >>> step = safetrain.jit(lambda s: s.apply_gradients(grads=s.params), donate_argnums=0)
+        >>> tied = jnp.ones(())
+        >>> state = safetrain.TrainState.create(
+        ...     apply_fn=None, params=[tied, tied], tx=safetrain.optax.sgd(0.5)
+        ... )
+        >>> [float(x) for x in step(state).params]
+        [0.5, 0.5]
     """
 
     @classmethod
-    def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> Self:
-        """A state at step 0, with `opt_state` initialised from `params`."""
-        if isinstance(tx, optax.GradientTransformation):
-            tx = type(tx)(*map(_by_value, tx))
-        state = super().create(apply_fn=_by_value(apply_fn), params=params, tx=tx, **kwargs)
+    def create(
+        cls, *, apply_fn: Callable[..., Any] | None, params: Any, tx: Any, **kwargs: Any
+    ) -> Self:
+        """A state at step 0, with `opt_state` initialised from `params`.
+
+        Each field is the very tree that was given, unless one of its buffers had to be copied.
+        """
+        state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
         step, opt_state = settled((jnp.zeros((), jnp.int32), state.opt_state), params)
-        taken: set[Any] = set()
-        return jax.tree.map(
-            lambda leaf: unshared(leaf, taken) if isinstance(leaf, jax.Array) else leaf,
-            state.replace(step=step, opt_state=opt_state),
-        )
+        fields = {"step": step, "opt_state": opt_state}
+        taken: set[int] = set()
+        for field in dataclasses.fields(state):
+            if field.init and field.metadata.get("pytree_node", True):
+                value = fields.get(field.name, getattr(state, field.name))
+                fields[field.name] = _without_shared_buffers(value, taken)
+        return state.replace(**fields)
+
+
+def _without_shared_buffers(tree: Any, taken: set[int]) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    own = [unshared(leaf, taken) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+    return tree if all(map(operator.is_, own, leaves)) else structure.unflatten(own)
+
+
+def _ByValue(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Older pickles wrap `apply_fn` and `tx` in this name."""
+    return fn

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from safetrain._compile.jit import jit
+from safetrain._compile.specialization import Policy
+from safetrain._compile.statics import StaticDispatcher
+from safetrain._guard.guard import EscapeGuard
 from safetrain._optimizers.initial_state import settled
 from safetrain._support import check_count
 from safetrain._training.model import Model
@@ -70,7 +72,8 @@ class TrainStep:
             window = [jax.tree.map(lambda x: x[None], batch)]
             return Objective(loss_fn, tx, model).step(carry, window)[:2]
 
-        self._step = jit(train_step, static_argnums=0, donate_argnums=1)
+        policy = Policy({"static_argnums": 0, "donate_argnums": 1})
+        self._step = StaticDispatcher(policy, EscapeGuard()).bind(train_step)
 
     def init(self, params: Any, model_state: Any = None, *, seed: int = 0) -> StepState:
         """The state at step 0. It holds copies, so the caller's arrays are never donated."""

@@ -8,7 +8,7 @@ import pytest
 import safetrain
 from benchmarks.cases import NAMES
 from benchmarks.spec import Size
-from safetrain._compat import is_staging
+from safetrain._jax.traces import is_staging
 
 # Other settings of these repeat the same programs at other sizes, or are the Optax table's.
 FEW = {"glow_depth": 1, "fit_streamed": 1, "optax_names": 3}

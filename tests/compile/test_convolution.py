@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safetrain import Repeat
-from safetrain._compile.convolution import with_loop_convolutions
+from safetrain._jax.convolution import with_loop_convolutions
 from tests.probes import assert_same
 
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 import threading
 
@@ -95,6 +96,27 @@ def test_escape_from_an_inner_transformation(inner):
     jax.jit(f)(X)
     kept.clear()
     with pytest.raises(TracerEscapeError, match=r"`kept\[0\]`.*test_guard.py"):
+        safetrain.jit(f)(X)
+
+
+def test_using_a_dead_tracer_is_still_jaxs_error():
+    kept = []
+    jax.jit(kept.append)(X)
+    with pytest.raises(jax.errors.UnexpectedTracerError, match=r"`kept\[0\]`"):
+        safetrain.jit(lambda x: x + kept[0])(X)
+
+
+@pytest.mark.parametrize("long_trace", [False, True])
+def test_an_escape_beside_a_rule_that_keeps_the_trace_alive(long_trace):
+    kept = []
+
+    def f(x):
+        kept.append(jax.nn.relu(x))
+        if long_trace:
+            gc.collect()
+        return jax.nn.relu(x)
+
+    with pytest.raises(TracerEscapeError, match=r"`kept\[0\]`"):
         safetrain.jit(f)(X)
 
 

@@ -1,5 +1,11 @@
+import contextlib
+import copy
 import dataclasses
 import functools
+import gc
+import inspect
+import pickle
+import traceback
 import weakref
 
 import flax.struct
@@ -9,7 +15,7 @@ import numpy as np
 import pytest
 
 import safetrain
-from tests.probes import assert_same, gc_off, live_bytes, no_compiles
+from tests.probes import assert_same, gc_off, live_bytes, live_programs, no_compiles, python
 
 X = jnp.arange(4.0)
 
@@ -157,6 +163,103 @@ def test_errors_are_jaxs():
         safetrain.jit(lambda x: x)("text")
     with pytest.raises(jax.errors.TracerBoolConversionError, match="argument x"):
         safetrain.jit(lambda x: 1 if x else 0)(1.0)
+
+
+def test_errors_name_this_functions_arguments_and_not_the_first_to_compile():
+    def model(batch):
+        return batch["x"] + batch["y"]
+
+    safetrain.jit(lambda other: model(other))({"x": X, "y": X})
+    f, far = safetrain.jit(model), [jax.device_put(X, d) for d in jax.devices("cpu")[:2]]
+    for _ in range(2):  # Before and after it has a program.
+        for bad in ("text", jax.ShapeDtypeStruct((4,), "f")):
+            with pytest.raises(TypeError, match=r"batch\['y'\]"):
+                f({"x": X, "y": bad})
+        with pytest.raises(ValueError, match=r"batch\['x'\] of .*model"):
+            f(dict(zip("xy", far, strict=True)))
+        f({"x": X, "y": X})
+
+
+@pytest.mark.parametrize("effect", [lambda: None, lambda: jax.debug.callback(lambda: None)])
+def test_debug_nans_shows_the_users_line(effect):
+    def model(x, n):
+        effect()
+        return jnp.log(x - n)
+
+    f = safetrain.jit(model, static_argnums=1)
+    for call in (f, f, jax.grad(f)):
+        with jax.debug_nans(), pytest.raises(FloatingPointError) as caught:
+            call(1.0, 9)
+        assert "jnp.log(x - n)" in "".join(traceback.format_tb(caught.tb))
+
+
+def test_a_failing_callback_is_not_run_again():
+    calls = []
+    fail = lambda x: calls.append(1) or int("text")
+    f = safetrain.jit(lambda x: jax.debug.callback(fail, x) or x)
+    for _ in range(2):
+        with pytest.raises(Exception, match="invalid literal"):
+            jax.block_until_ready(f(X))
+    with contextlib.suppress(Exception):
+        jax.effects_barrier()
+    assert len(calls) == 2
+
+
+@safetrain.jit
+def documented(x: float, scale: int = 2) -> float:
+    """Some words."""
+    return x * scale
+
+
+def test_it_keeps_the_functions_attributes_and_adds_none():
+    fn = documented.__wrapped__
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+        assert getattr(documented, name) == getattr(fn, name)
+    assert inspect.signature(documented) == inspect.signature(fn)
+    tagged = lambda x: x
+    tagged.tag = 7
+    assert safetrain.jit(tagged).tag == 7
+    assert not hasattr(jax.grad(documented), "lower")
+    assert isinstance(documented, jax.stages.Wrapped)
+    assert pickle.loads(pickle.dumps(documented)) is copy.deepcopy(documented) is documented
+
+
+def test_a_scripts_functions_pickle_by_name_and_cloudpickle_by_value(tmp_path):
+    code = """
+import sys, pickle, cloudpickle, functools, jax.numpy as jnp, safetrain
+weights = jnp.arange(3.0)
+@functools.partial(safetrain.jit, static_argnums=iter([1]))
+def power(x, n): return x * weights.sum() if n == 0 else x * power(x, n - 1)
+power.tag = "kept"
+assert pickle.loads(pickle.dumps(power))(2.0, 1) == power(2.0, 1) == 12
+open(sys.argv[1], "wb").write(cloudpickle.dumps([power, safetrain.jit(lambda x: x + weights)]))
+"""
+    python("-c", code, tmp_path / "functions")
+    power, add = pickle.loads((tmp_path / "functions").read_bytes())
+    assert (power(2.0, 2), power.tag, add(1.0).tolist()) == (24, "kept", [1, 2, 3])
+
+
+def test_clear_cache_frees_its_program():
+    f = safetrain.jit(lambda x: x * 19 - 1)
+    gc.collect()
+    before = live_programs()
+    f(X)
+    assert live_programs() == before + 1
+    f.clear_cache()
+    assert live_programs() == before
+
+
+def test_a_small_static_built_for_each_call_is_traced_once():
+    class Config:
+        def __init__(self):
+            self.scale = 2
+
+        __hash__ = lambda self: self.scale
+        __eq__ = lambda self, other: self.scale == other.scale
+
+    f, traces = counting(lambda x, config: x * config.scale, static_argnums=1)
+    assert_same([f(X, Config()), f(X, Config())], [X * 2] * 2)
+    assert len(traces) == 1
 
 
 def test_debugging_modes():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import safetrain
-from safetrain._compile import programs
+from safetrain._compile import programs, specialization
 from tests.probes import assert_same, compiles, gc_off, live_bytes, live_programs, no_compiles
 
 X = jnp.arange(1.0, 5.0)
@@ -115,6 +115,44 @@ def test_settings_are_not_borrowed():
         assert (plain(X)[0], aware(X)[0]) == (2, 3)
 
 
+def test_compiler_settings_are_part_of_a_program_and_logging_is_not():
+    run = lambda: safetrain.jit(lambda x: x * 17)(X)
+    level = jax.config.jax_optimization_level
+    run()
+    jax.config.update("jax_optimization_level", "O1")
+    try:
+        with compiles() as names:
+            run(), run()
+    finally:
+        jax.config.update("jax_optimization_level", level)
+    assert len(names) == 1
+    with no_compiles(), jax.log_compiles():
+        run()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jax.grad(lambda x: nn.max_pool(x[None, :, None], (2,)).sum()),
+        lambda x: jnp.searchsorted(x, x),
+        lambda x: jax.random.normal(jax.random.key(0), x.shape),
+    ],
+)
+def test_parameters_that_are_jaxs_own_objects_do_not_stop_sharing(fn):
+    safetrain.jit(lambda x: fn(x))(X)
+    with no_compiles():
+        safetrain.jit(lambda x: fn(x))(X)
+
+
+def test_a_fault_of_ours_is_logged_and_runs_as_jax_does(monkeypatch, caplog):
+    monkeypatch.setattr(specialization, "as_constants", lambda captured: ["planted"])
+    f = safetrain.jit(lambda x: x * X)
+    assert_same([f(X), f(X)], [X * X] * 2)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "<lambda> runs unshared" in caplog.text
+    caplog.clear()
+
+
 def test_a_fresh_rnn_gradient_compiles_nothing():
     model = nn.RNN(nn.SimpleCell(4, activation_fn=nn.relu))
     batches = [jnp.full((2, 3, 4), value) for value in (1.0, 2.0)]
@@ -127,7 +165,7 @@ def test_a_fresh_rnn_gradient_compiles_nothing():
 
 
 def test_a_fresh_closure_under_grad_compiles_nothing():
-    run = lambda: jax.grad(safetrain.jit(lambda x: jnp.sin(x).sum()))(X)
+    run = lambda: jax.grad(safetrain.jit(lambda x: jax.nn.relu(jnp.sin(x)).sum()))(X)
     run()
     with no_compiles():
         run()

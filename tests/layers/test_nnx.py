@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -69,6 +71,63 @@ def test_sharding_annotations():
         deep = Repeat(lambda r: nnx.Linear(3, 3, kernel_init=init, rngs=r), 2, rngs=nnx.Rngs(0))
         assert deep(jnp.ones(3)).tolist() == [9] * 3
     assert deep.block.kernel.out_sharding == (None, None, "x")
+
+
+class Acting(nnx.Module):
+    def __init__(self, act):
+        self.layers = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), act)
+
+    def __call__(self, x):
+        return self.layers(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """Equal to any other, whatever it scales by."""
+
+    def __init__(self, by):
+        object.__setattr__(self, "by", by)
+
+    def __call__(self, x):
+        return x * self.by
+
+
+def times(by):
+    return lambda x: nnx.relu(x) * by
+
+
+@pytest.mark.parametrize("make", [times, Scale, lambda by: times(jnp.full(3, by))])
+def test_blocks_are_compared_by_what_they_compute(make):
+    blocks = [Acting(make(2.0)) for _ in range(3)]
+    deep = nnx.clone(Repeat(blocks, 3))
+    assert_same(deep(X), nnx.Sequential(*blocks)(X))
+    assert "cond" not in str(jax.make_jaxpr(lambda x: deep(x))(X))
+    with no_compiles():
+        deep(X)
+    with pytest.raises(ValueError, match=r"block 2 differs.*layers\.layers\.1"):
+        Repeat([Acting(make(by)) for by in (2.0, 2.0, 3.0)], 3)(X)
+
+
+def test_a_change_after_the_first_call_is_refused_too():
+    scales = [[2.0], [2.0]]
+    deep = Repeat([Acting(lambda x, by=by: x * by[0]) for by in scales], 2)
+    deep(X)
+    scales[1][0] = 3.0
+    with pytest.raises(ValueError, match="block 1 differs"):
+        deep(X)
+
+
+def test_rngs_reach_only_a_block_that_asks_and_may_be_returned():
+    class Passing(nnx.Module):
+        def __call__(self, x, rngs):
+            return x + rngs.normal(()), rngs
+
+    deep, unrolled = pair()
+    assert_same(deep(X, rngs=nnx.Rngs(0)), unrolled(X), atol=1e-5)
+    blocks, rngs = [Passing(), Passing()], nnx.Rngs(0)
+    y, returned = Repeat(blocks, 2, True)(X, rngs)
+    assert_same(y, nnx.Sequential(*blocks)(X, nnx.Rngs(0))[0])
+    assert returned.default.count[...] == rngs.default.count[...] == 2
 
 
 def test_errors():

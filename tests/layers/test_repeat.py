@@ -1,3 +1,5 @@
+import gc
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -5,7 +7,7 @@ import optax
 import pytest
 
 from safetrain import Repeat, Sequential, stack_layers, unstack_layers
-from tests.probes import assert_same, gc_off, live_bytes, no_compiles
+from tests.probes import assert_same, gc_off, live_bytes, live_programs, no_compiles
 
 X, KEY = jnp.cos(jnp.arange(12.0)).reshape(4, 3), jax.random.key(0)
 
@@ -161,6 +163,37 @@ def test_unjitted_gradients_follow_a_changed_rule():
 
     for slope[0] in (2.0, 3.0):
         assert jax.grad(lambda x: Repeat(Custom(), 2).apply({}, x))(1.0) == slope[0] ** 2
+
+
+@pytest.mark.parametrize(
+    ("act", "remat"),
+    [
+        (jax.vmap(nn.relu), True),
+        (nn.softplus, jax.checkpoint_policies.dots_saveable),
+        (nn.relu6, jax.checkpoint_policies.save_only_these_names("a")),
+    ],
+)
+def test_unjitted_gradients_compile_once_with_jaxs_own_rules(act, remat):
+    deep = Repeat(Sequential([nn.Dense(3), act]), 2, remat)
+    variables = deep.init(KEY, X)
+    grad = jax.grad(lambda v: deep.apply(v, X).sum())
+    grad(variables)
+    with no_compiles():
+        ours = grad(variables)
+    assert_same(ours, jax.jit(grad)(variables))
+
+
+def test_gradients_with_a_users_rule_keep_no_program():
+    f = jax.custom_jvp(lambda x: x * 1)
+    f.defjvps(lambda t, result, x: t * 2)
+    grad = jax.grad(lambda x: Repeat(Sequential([f]), 2).apply({}, x))
+
+    def programs_after(steps):
+        assert [grad(1.0) for _ in range(steps)] == [4] * steps
+        gc.collect()
+        return live_programs()
+
+    assert programs_after(2) == programs_after(3)
 
 
 def lowered_gradient(n, remat=False):

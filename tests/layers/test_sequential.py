@@ -54,6 +54,17 @@ def test_equal_by_value():
     assert len({make(2), make(2), make(3)}) == 2
 
 
+@pytest.mark.parametrize("kind", [Sequential, nn.remat(Sequential)])
+def test_different_ties_are_unequal(kind):
+    def models():
+        a, b = nn.Dense(3), nn.Dense(3)
+        lists = [a, b, b], [a, a, b], [a, b, a], [nn.WeightNorm(a), a], [nn.WeightNorm(a), b]
+        return [kind(layers) for layers in lists]
+
+    assert models() == models()
+    assert [models().index(model) for model in models()] == [0, 1, 2, 3, 4]
+
+
 def test_no_array_outlives_a_step():
     model = Sequential([nn.Dense(64), nn.relu, Sequential([nn.Dense(1)])])
     grad = jax.grad(lambda p: model.apply(p, X).sum())

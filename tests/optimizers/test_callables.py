@@ -14,6 +14,7 @@ import pytest
 
 import safetrain
 from safetrain import optax
+from safetrain._optimizers import runner
 from tests.probes import assert_same, gc_off, live_bytes, no_compiles
 
 PARAMS = {"b": jnp.array([0.5, -1.0]), "w": jnp.array([[1.0, 2.0], [3.0, 4.0]])}
@@ -162,6 +163,15 @@ def test_errors_are_upstreams():
         run(optax.sgd(lambda n: 1 / int(n)))([0])
 
 
+def test_a_fault_of_ours_is_logged_once_and_the_update_still_runs(monkeypatch, caplog):
+    monkeypatch.setattr(runner._Outcome, "record", lambda *args: 1 / 0)
+    make = lambda ox: ox.trace(0.123)
+    assert_same(run(make(optax))(range(2)), run(make(upstream))(range(2)))
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
+
+
 def test_a_rebuilt_optimizer_with_a_new_learning_rate_compiles_nothing():
     state = optax.adamw(1.0).init(PARAMS)
     step = lambda ox, lr: ox.adamw(lr, weight_decay=lr).update(GRADS[1], state, PARAMS)
@@ -200,7 +210,7 @@ def test_compile_once():
     with no_compiles():
         ours = run(make(0.1))(range(6))
     assert_same(ours, run(optax.apply_if_finite(optax.radam(0.1, b2=0.9), 1))(range(6)), rtol=1e-3)
-    assert make(0.1) == make(0.1) != make(0.2)
+    assert make(0.1) != make(0.1)
     assert_same(run(make(0.2))([0])[0][0], jax.tree.map(lambda g: -0.2 * g, GRADS[0]))
     with pytest.raises(TypeError, match="call it first"):
         safetrain.compile_once(upstream.adam)

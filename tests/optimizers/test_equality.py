@@ -1,3 +1,4 @@
+import copy
 import pickle
 import types
 
@@ -6,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.core import FrozenDict
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,10 +48,44 @@ def test_a_schedule_that_reads_a_changed_configuration_is_another_optimizer():
     config = types.SimpleNamespace(lr=0.1)
     schedule = lambda n: config.lr
     step = jax.jit(lambda tx: tx.update(X, tx.init(X))[0], static_argnums=0)
-    assert optax.sgd(schedule) == optax.sgd(schedule)
+    tx = optax.sgd(schedule)
+    assert tx == tx == copy.deepcopy(tx) != optax.sgd(schedule)
+    assert optax.chain(tx) != optax.chain(tx)
     assert_same(step(optax.sgd(schedule)), X * -0.1)
     config.lr = 0.2
     assert_same(step(optax.sgd(schedule)), X * -0.2)
+
+
+def test_optaxs_own_functions_are_plain_data():
+    make = lambda skip: optax.MultiSteps(optax.sgd(0.1), 2, should_skip_update_fn=skip)
+    assert make(optax.skip_not_finite) == make(optax.skip_not_finite) != make(None)
+
+
+def test_building_one_reads_nothing_that_its_schedule_can_reach():
+    class Untouchable:
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    unrelated = Untouchable()
+    tx = optax.sgd(lambda n: 0.1 if n < 9 else unrelated.rate)
+    assert tx in {tx}
+
+
+@pytest.mark.parametrize("jit", [lambda f, **_: f, jax.jit])
+def test_what_is_compared_is_what_runs_after_an_argument_is_changed(jit):
+    step = jit(lambda tx: tx.update(tree, tx.init(tree))[0]["a"], static_argnums=0)
+    tree, rate, flag = FrozenDict(a=X), np.array(2, "f"), np.array(True)
+    scaled, masked = optax.scale(rate), optax.freeze(FrozenDict(a=flag))
+    rate[...], flag[...] = 3, False
+    assert scaled == optax.scale(np.array(2, "f")) != optax.scale(rate)
+    assert_same((step(scaled), step(masked)), (X * 2, X * 0))
+
+
+def test_a_deleted_hyperparameter_is_unequal():
+    rate = jnp.float32(1) + 1
+    tx = optax.scale(rate)
+    rate.delete()
+    assert tx == tx != optax.scale(jnp.float32(2))
 
 
 def test_an_unpickled_optimizer_works():

@@ -20,6 +20,10 @@ ROWS = [*table.FACTORIES, *table.SCHEDULES, *table.UTILITIES]
 QUICK = {*table.RECOMPILING, *ROWS[::8]}
 BATCHES = [table.batch(i) for i in range(4)]
 GROWS = {"monitor"}  # Its first update adds entries to its state.
+HOLD_CALLABLES = {
+    *("conditionally_mask", "conditionally_transform", "measure_with_ema", "monitor"),
+    *("snapshot", "stateless", "stateless_with_tree_map"),
+}
 
 
 def rows(names):
@@ -98,8 +102,10 @@ def _only_for_users(fn, *args, **kwargs):
 @pytest.mark.parametrize("name", [*table.FACTORIES, *table.SCHEDULES])
 def test_equal_by_value(name):
     one, other = table.build(optax, name), table.build(optax, name)
-    assert one == other == copy.deepcopy(one) == pickle.loads(pickle.dumps(one))
-    assert hash(one) == hash(other)
+    copies = other, pickle.loads(pickle.dumps(one))
+    assert one == copy.deepcopy(one)
+    assert [one == each for each in copies] == [name not in HOLD_CALLABLES] * 2
+    assert name in HOLD_CALLABLES or hash(one) == hash(other)
     if name in table.FACTORIES:
         assert isinstance(one, type(table.build(upstream, name)))
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 
-from safetrain._compat import EVAL_TRACE, current_trace
+from safetrain._jax.traces import EVAL_TRACE, current_trace
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 """`(primitive, args, params) -> results`, or `NotImplemented` to leave the call to JAX."""

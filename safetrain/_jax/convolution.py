@@ -14,30 +14,35 @@ import jax.extend.core as jex
 import numpy as np
 from jax.interpreters import ad, batching, mlir
 
-from safetrain._compat import all_equations, map_inner_jaxprs, open_jaxpr, with_equations
-from safetrain._compile.staging import Staged
+from safetrain._jax.jaxprs import CONVOLUTION, all_equations, map_inner_jaxprs, open_jaxpr, replaced
 
-_jax_conv = jex.primitives.conv_general_dilated_p
 _loop_conv = jex.Primitive("conv_in_loop")
 
 
 def with_loop_convolutions(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)` under a trace, with each of its convolutions replaced by ours."""
-    staged = Staged(fn, *args)
-    staged.jaxpr = _replaced(staged.jaxpr)
-    return staged.evaluate(*args)
+    out_trees = []
+
+    # A new function each time, since JAX would not run one that it has traced before.
+    def flat(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fn(*args))
+        out_trees.append(tree)
+        return leaves
+
+    jaxpr = _swap_convolutions(jax.make_jaxpr(flat)(*args))
+    return out_trees[0].unflatten(jax.core.eval_jaxpr(*open_jaxpr(jaxpr), *jax.tree.leaves(args)))
 
 
-def _replaced(jaxpr: Any) -> Any:
-    if not any(eqn.primitive is _jax_conv for eqn in all_equations(jaxpr)):
+def _swap_convolutions(jaxpr: Any) -> Any:
+    if not any(eqn.primitive is CONVOLUTION for eqn in all_equations(jaxpr)):
         return jaxpr
     eqns = [
         eqn.replace(primitive=_loop_conv)
-        if eqn.primitive is _jax_conv
-        else eqn.replace(params=map_inner_jaxprs(_replaced, eqn.params))
+        if eqn.primitive is CONVOLUTION
+        else eqn.replace(params=map_inner_jaxprs(_swap_convolutions, eqn.params))
         for eqn in open_jaxpr(jaxpr)[0].eqns
     ]
-    return with_equations(jaxpr, eqns)
+    return replaced(jaxpr, eqns=eqns)
 
 
 def _channels_last(lhs: Any, rhs: Any, *, dimension_numbers: Any, **params: Any) -> Any:
@@ -47,7 +52,7 @@ def _channels_last(lhs: Any, rhs: Any, *, dimension_numbers: Any, **params: Any)
         activations, (rank - 1, rank - 2, *range(rank - 2)), activations
     )
     if dimension_numbers == wanted or params["out_sharding"] is not None:
-        return _jax_conv.bind(lhs, rhs, dimension_numbers=dimension_numbers, **params)
+        return CONVOLUTION.bind(lhs, rhs, dimension_numbers=dimension_numbers, **params)
 
     def move(array: Any, source: Any, target: Any) -> Any:
         return jax.lax.transpose(array, [source[i] for i in np.argsort(target)])
@@ -56,7 +61,7 @@ def _channels_last(lhs: Any, rhs: Any, *, dimension_numbers: Any, **params: Any)
     lhs, rhs = jax.lax.optimization_barrier(
         (move(lhs, dimension_numbers[0], wanted[0]), move(rhs, dimension_numbers[1], wanted[1]))
     )
-    result = _jax_conv.bind(lhs, rhs, dimension_numbers=wanted, **params)
+    result = CONVOLUTION.bind(lhs, rhs, dimension_numbers=wanted, **params)
     return move(jax.lax.optimization_barrier(result), wanted[2], dimension_numbers[2])
 
 
@@ -68,7 +73,7 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
 
     def pull_back(cotangent: Any, known: Any) -> Any:
         def convolve(x: Any) -> Any:
-            return _jax_conv.bind(*((x, known) if for_lhs else (known, x)), **params)
+            return CONVOLUTION.bind(*((x, known) if for_lhs else (known, x)), **params)
 
         return jax.linear_transpose(convolve, unknown.aval)(cotangent)[0]
 
@@ -77,12 +82,12 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
 
 
 def _batch(args: Any, axes: Any, **params: Any) -> tuple[Any, int]:
-    mapped = jax.vmap(functools.partial(_jax_conv.bind, **params), tuple(axes))
+    mapped = jax.vmap(functools.partial(CONVOLUTION.bind, **params), tuple(axes))
     return with_loop_convolutions(mapped, *args), 0
 
 
-_loop_conv.def_impl(_jax_conv.bind)
-_loop_conv.def_effectful_abstract_eval(_jax_conv.abstract_eval)
+_loop_conv.def_impl(CONVOLUTION.bind)
+_loop_conv.def_effectful_abstract_eval(CONVOLUTION.abstract_eval)
 ad.defjvp(
     _loop_conv,
     lambda tangent, lhs, rhs, **params: _loop_conv.bind(tangent, rhs, **params),
@@ -90,5 +95,5 @@ ad.defjvp(
 )
 ad.primitive_transposes[_loop_conv] = _transpose
 batching.primitive_batchers[_loop_conv] = _batch
-mlir.register_lowering(_loop_conv, mlir.lower_fun(_jax_conv.bind, multiple_results=False))
+mlir.register_lowering(_loop_conv, mlir.lower_fun(CONVOLUTION.bind, multiple_results=False))
 mlir.register_lowering(_loop_conv, mlir.lower_fun(_channels_last, multiple_results=False), "cpu")

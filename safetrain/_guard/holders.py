@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from safetrain._compat import JAXPR_TYPES
+from safetrain._jax.jaxprs import JAXPR_TYPES
 
 _CLOSED = (*JAXPR_TYPES, jax.core.Trace, types.FrameType)
 _MEMO = "_lru_cache_wrapper"

@@ -3,9 +3,11 @@
 A tracer refers to its trace, and an inner trace to the outer one. So once the trace object is
 gone nothing escaped, which is the usual case and costs nothing. Otherwise we look for a tracer of
 that trace that the user's code can still reach. Tracers of outer traces and of other threads
-belong to other lineages, and never count.
+belong to other lineages, and never count. Whether a tracer that the function only reads is dead is
+left to JAX to say.
 """
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -13,13 +15,14 @@ import os
 import re
 import traceback
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from safetrain._compat import current_trace, has_ended, lineage, trace_of
-from safetrain._compile.holders import find_holder
+from safetrain._guard.holders import find_holder
+from safetrain._guard.wrapping import named_like
+from safetrain._jax.traces import current_trace, lineage, may_be_dead, trace_of
 from safetrain.errors import TracerEscapeError
 
 T = TypeVar("T")
@@ -30,11 +33,23 @@ _guarded = jax.make_user_context(False)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+def unguarded() -> contextlib.AbstractContextManager[Any]:
+    """Hide an enclosing guard from JAX's caches, for a function that has a guard of its own."""
+    return _guarded(False)
+
+
+class EscapedTracerUsedError(TracerEscapeError, jax.errors.UnexpectedTracerError):
+    """JAX's error, with the tracer's holder named. Code that catches JAX's still catches it."""
+
+    def __init__(self, message: str) -> None:
+        Exception.__init__(self, message)
+
+
 class EscapeGuard:
     """Guards the traces of one function, and repeats its complaint while the tracer is held."""
 
     def __init__(self) -> None:
-        self._escaped: tuple[Callable[[], Any], str] = (lambda: None), ""
+        self._escaped: tuple[Callable[[], Any], TracerEscapeError] | None = None
 
     def run(self, fn: Callable[..., Any], trace: Callable[[Callable[..., Any]], T]) -> T:
         """Return `trace(watched)`, where `watched` stands in for `fn`.
@@ -42,40 +57,48 @@ class EscapeGuard:
         Raises:
             TracerEscapeError: A tracer outlived the trace, or `fn` used one that had.
         """
-        tracer, message = self._escaped
-        if _survives(lambda: tracer() is not None):
-            raise TracerEscapeError(message)
-        traces: list[Any] = []
+        if self._escaped is not None:
+            tracer, error = self._escaped
+            if _survives(lambda: tracer() is not None):
+                raise type(error)(*error.args)
+        traces: list[Callable[[], Any]] = []
 
-        @functools.wraps(fn, updated=())
+        @named_like(fn)
         def watched(*args: Any, **kwargs: Any) -> Any:
             traces.append(weakref.ref(current_trace()))
-            return fn(*args, **kwargs)
-
-        try:
             with _guarded(True):
-                result = trace(watched)
-        except jax.errors.UnexpectedTracerError as error:
-            stale = set(map(id, _stale_tracers(error)))
-            detail = _creation_line(str(error))
-        else:
-            stale = {id(x) for x in getattr(result, "captured", ()) if _is_stale(x)}
-            if not stale:
-                for ref in traces:
-                    if _survives(functools.partial(_has_tracers, ref)):
-                        self._reject(fn, functools.partial(_descends_from, ref))
-                return result
-            detail = None
-        self._reject(fn, lambda x: id(x) in stale)
-        raise TracerEscapeError(_message(fn, "a local variable", detail))
+                return fn(*args, **kwargs)
 
-    def _reject(self, fn: Callable[..., Any], wanted: Callable[[Any], bool]) -> None:
+        promotions = _promotions()
+        try:
+            result = trace(watched)
+        except jax.errors.UnexpectedTracerError as error:
+            self.explain(fn, error)
+        for ref in traces:
+            if _survives(functools.partial(_has_tracers, ref, promotions)):
+                self._reject(fn, functools.partial(_descends_from, ref), TracerEscapeError)
+        return result
+
+    def explain(
+        self, fn: Callable[..., Any], error: Exception, captured: Sequence[Any] = ()
+    ) -> NoReturn:
+        """Raise `error` again, saying what holds the dead tracer that `fn` used."""
+        if isinstance(error, TracerEscapeError):
+            raise error
+        dead = set(map(id, [*filter(may_be_dead, captured), *_dead_tracers(error)]))
+        self._reject(fn, lambda tracer: id(tracer) in dead, EscapedTracerUsedError)
+        message = _message(fn, "a local variable", _creation_line(str(error)))
+        raise EscapedTracerUsedError(message) from None
+
+    def _reject(
+        self, fn: Callable[..., Any], wanted: Callable[[Any], bool], kind: type[TracerEscapeError]
+    ) -> None:
         found = find_holder(wanted, getattr(fn, "static_arguments", None), fn)
         if found is not None:
             message = _message(fn, found[1], _origin(found[0]))
-            self._escaped = weakref.ref(found[0]), message
+            self._escaped = weakref.ref(found[0]), kind(message)
             del found
-            raise TracerEscapeError(message)
+            raise kind(message) from None
 
 
 def _survives(exists: Callable[[], bool]) -> bool:
@@ -87,32 +110,39 @@ def _survives(exists: Callable[[], bool]) -> bool:
     return exists()
 
 
-def _has_tracers(ref: Callable[[], Any]) -> bool:
+def _promotions() -> int:
+    """How many collections have moved objects to the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
+def _has_tracers(ref: Callable[[], Any], promotions_at_start: int) -> bool:
     """A derivative rule keeps its trace alive, so a living trace need not mean a living tracer."""
     if ref() is None:
         return False
-    kinds = [jax.core.Tracer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    # Every object refers to its class.
-    return any(type(x) in kinds and _descends_from(ref, x) for x in gc.get_referrers(*kinds[1:]))
+    subclasses = [jax.core.Tracer]
+    for kind in subclasses:
+        subclasses += kind.__subclasses__()
+    kinds = set(subclasses[1:])
+    # After a short trace its tracers are still young, which spares us a walk over the whole heap.
+    candidates = gc.get_objects(0) + gc.get_objects(1)
+    if _promotions() != promotions_at_start:
+        candidates = gc.get_referrers(*kinds)  # Every object refers to its class.
+    if kinds.isdisjoint(map(type, candidates)):
+        return False
+    return any(type(x) in kinds and _descends_from(ref, x) for x in candidates)
 
 
 def _descends_from(ref: Callable[[], Any], tracer: Any) -> bool:
     return any(trace is ref() for trace in lineage(trace_of(tracer)))
 
 
-def _is_stale(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) and has_ended(trace_of(value))
-
-
-def _stale_tracers(error: BaseException) -> list[Any]:
+def _dead_tracers(error: BaseException) -> list[Any]:
     """The dead tracers in the frames that `error` passed through."""
     found: list[Any] = []
     for cause in filter(None, (error, error.__cause__)):
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             for value in list(frame.f_locals.values()):
-                found += filter(_is_stale, value if type(value) in (list, tuple) else [value])
+                found += filter(may_be_dead, value if type(value) in (list, tuple) else [value])
     return found
 
 

@@ -1,0 +1,1 @@
+"""Find tracers that outlive their trace, and say what holds them."""

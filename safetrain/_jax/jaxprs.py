@@ -1,0 +1,124 @@
+"""Read and rebuild jaxprs, in the same way on every supported JAX.
+
+Before jax 0.12 a `ClosedJaxpr` holds a `Jaxpr` and its constants. Since then they are one class.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from safetrain._jax.assumptions import assuming
+
+with assuming("jax.extend.core has the jaxpr types and the primitives that it had"):
+    JAXPR_TYPES = (Jaxpr, jex.ClosedJaxpr)
+    JIT = jex.primitives.jit_p
+    CUSTOM_JVP = jex.primitives.custom_jvp_call_p
+    CUSTOM_VJP = jex.primitives.custom_vjp_call_p
+    CONTROL_FLOW = (jex.primitives.cond_p, jex.primitives.scan_p, jex.primitives.while_p)
+    INTEGER_POW = jex.primitives.integer_pow_p
+    CONVOLUTION = jex.primitives.conv_general_dilated_p
+
+
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr of either class, as the owner of its equations and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def replaced(jaxpr: Jaxpr, consts: Sequence[Any] | None = None, **fields: Any) -> Jaxpr:
+    """A copy of `jaxpr`, of the same class, with other `eqns`, `outvars` or constants."""
+    inner, old_consts = open_jaxpr(jaxpr)
+    inner = inner.replace(**fields)
+    if not isinstance(jaxpr, jex.ClosedJaxpr):
+        return inner
+    return jex.ClosedJaxpr(inner, old_consts if consts is None else consts)
+
+
+def map_inner_jaxprs(fn: Callable[[Jaxpr], Jaxpr], params: dict[str, Any]) -> dict[str, Any]:
+    """An equation's parameters, with `fn` applied to each jaxpr among them."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, tuple) and any(isinstance(item, JAXPR_TYPES) for item in value):
+            return getattr(type(value), "_make", tuple)([_if_jaxpr(fn, item) for item in value])
+        return _if_jaxpr(fn, value)
+
+    return {name: convert(value) for name, value in params.items()}
+
+
+def _if_jaxpr(fn: Callable[[Jaxpr], Jaxpr], value: Any) -> Any:
+    return fn(value) if isinstance(value, JAXPR_TYPES) else value
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr` and of every jaxpr inside it."""
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in jex.jaxprs_in_params(eqn.params):
+            yield from all_equations(inner)
+
+
+def consts_as_arguments(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that takes the constants of `closed` as its first arguments, and those constants."""
+    jaxpr, consts = open_jaxpr(closed)
+    invars = [*jaxpr.constvars, *jaxpr.invars]
+    info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    return Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high), consts
+
+
+def captured_tracers(traced: jax.stages.Traced) -> list[Any]:
+    """What `jit` made leading arguments of, which it does to all constants if one is a tracer."""
+    return list(traced._consts)
+
+
+def donated_leaves(traced: jax.stages.Traced) -> tuple[bool, ...]:
+    """Which leaves of the arguments JAX donates. `args_info` would unflatten the user's nodes."""
+    return tuple(traced._params["donated_invars"][len(traced._consts) :])
+
+
+def inlinable_jaxpr(primitive: jex.Primitive, params: dict[str, Any]) -> Jaxpr | None:
+    """The body of an inner `jit` that says nothing about shardings."""
+    if primitive is not JIT:
+        return None
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    return None if any(isinstance(s, jax.sharding.Sharding) for s in shardings) else params["jaxpr"]
+
+
+def with_weak_type(array: jax.Array) -> jax.Array:
+    """`array`, weakly typed."""
+    convert = jex.primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def has_rule(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` holds Python that a transformation runs: a derivative or a remat policy."""
+    is_remat = "prevent_cse" in eqn.params and eqn.params.get("policy") is not None
+    return is_remat or eqn.primitive is CUSTOM_JVP or eqn.primitive is CUSTOM_VJP
+
+
+def params_without_rule(eqn: JaxprEqn) -> dict[str, Any]:
+    """The parameters that say what such an equation computes when it is only run."""
+    if "policy" in eqn.params:
+        return {**eqn.params, "policy": None}
+    return {"call_jaxpr": eqn.params["call_jaxpr"]}
+
+
+def without_rule(eqn: JaxprEqn) -> JaxprEqn:
+    """An equation that computes the same, and must not be differentiated."""
+    if "policy" in eqn.params:
+        return eqn.replace(params=params_without_rule(eqn))
+    blank = _call_with_refusing_rule()
+    return eqn.replace(primitive=CUSTOM_JVP, params={**blank.params, **params_without_rule(eqn)})
+
+
+@functools.cache
+def _call_with_refusing_rule() -> JaxprEqn:
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise AssertionError("A program shared without its derivative rules was differentiated.")
+
+    call = jax.custom_jvp(lambda x: x)
+    call.defjvp(refuse)
+    with jax.core.eval_context():
+        return jax.make_jaxpr(call)(0.0).eqns[0]

@@ -1,0 +1,61 @@
+"""Keys for JAX's settings, and what they mean for constants."""
+
+from collections.abc import Hashable
+
+import jax
+
+# These change what JAX reports, and not what it compiles. Any other setting may.
+_DIAGNOSTICS = (
+    "jax_array_garbage_collection_guard",
+    "jax_check_tracer_leaks",
+    "jax_debug_log_modules",
+    "jax_explain_cache_misses",
+    "jax_log_",
+    "jax_logging_level",
+    "jax_no_tracing",
+    "jax_traceback_filtering",
+    "jax_transfer_guard",
+)
+_first_seen: dict[str, object] = {}
+
+
+@jax.tree_util.register_static
+class _Token:
+    """Stands for one combination of the settings that JAX traces under."""
+
+
+# JAX traces this once for each combination of x64, precision, mesh, named axes and the rest, and
+# again after its caches are cleared. So the result changes exactly when JAX would trace again.
+_token = jax.jit(lambda: _Token())
+
+
+def trace_settings() -> Hashable:
+    """A key for the settings of this thread that JAX traces under."""
+    return _token.eval_shape()
+
+
+def compiler_settings() -> Hashable:
+    """A key for all settings that may change what is compiled, such as the optimization level."""
+    # Only changes count, since importing a part of JAX adds its settings to the list.
+    return frozenset(
+        (name, repr(value))
+        for name, value in jax.config.values.items()
+        if _first_seen.setdefault(name, value) != value and not name.startswith(_DIAGNOSTICS)
+    )
+
+
+def is_embedded(array: jax.Array) -> bool:
+    """Whether `jax.jit` writes this captured array into the program, rather than passing it."""
+    settings = jax.config
+    # The flag is off before jax 0.12, and JAX means to remove it.
+    passes_large_arrays = getattr(settings, "jax_use_simplified_jaxpr_constants", True)
+    largest = settings.jax_embedded_constants_max_bytes  # type: ignore[attr-defined]
+    return not passes_large_arrays or not array.ndim or array.nbytes <= largest
+
+
+def jit_is_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def is_debugging_nans() -> bool:
+    return jax.config.jax_debug_nans or jax.config.jax_debug_infs  # type: ignore[attr-defined]

@@ -1,0 +1,150 @@
+"""Blocks whose static attributes cannot be compared, such as a lambda of their own in each.
+
+One loop runs one block's code. Only a trace can show that the others compute the same, so their
+attributes are kept, and each call traces every version of the block.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from safetrain._compile.keys import array_key, is_plain, is_readable, plain_key
+from safetrain._compile.staging import Staged
+from safetrain.errors import InvalidArgumentError
+
+Place = tuple[tuple[Any, ...], str]
+"""The path to a module inside a block, and the name of one of its attributes."""
+
+
+class Difference(NamedTuple):
+    """An attribute that is not the same object in every block, and its value in each."""
+
+    place: Place
+    values: tuple[Any, ...]
+
+
+def find_differences(blocks: Sequence[nnx.Module]) -> tuple[Difference, ...]:
+    """The attributes that take a trace to compare. Any other difference is refused now."""
+    attributes = [dict(_static_attributes(block)) for block in blocks]
+    for i, own in enumerate(attributes):
+        if own.keys() != attributes[0].keys():
+            raise _refusal(i, "has other attributes or submodules")
+    differences = []
+    for place, first in attributes[0].items():
+        values = tuple(own[place] for own in attributes)
+        for i, value in enumerate(values):
+            if not _is_same(value, first) and _is_data(value) and _is_data(first):
+                raise _refusal(i, f"has {_name(place)}={value!r} instead of {first!r}")
+        if not all(_is_same(value, first) for value in values):
+            differences.append(Difference(place, values))
+
+    graphs = []
+    for i, block in enumerate(blocks):
+        if differences:
+            block = nnx.clone(block)
+            set_attributes(block, differences, 0)
+        graphs.append(nnx.graphdef(block))
+        if graphs[i] != graphs[0]:
+            raise _refusal(i, "is built differently")
+    return tuple(differences)
+
+
+def still_different(block: nnx.Module, differences: Sequence[Difference]) -> list[Difference]:
+    """Leave out the attributes that have since been set on `block`, and so for every layer."""
+    now = dict(_static_attributes(block)) if differences else {}
+    # `nnx.jit` may hand back an equal copy of a static attribute.
+    return [
+        d for d in differences if d.place in now and _is_same_or_equal(now[d.place], d.values[0])
+    ]
+
+
+def set_attributes(block: nnx.Module, differences: Sequence[Difference], layer: int) -> None:
+    """Give `block` the attributes that `layer` was built with."""
+    modules = dict(_modules(block)) if differences else {}
+    for (path, name), values in differences:
+        vars(modules[path])[name] = values[layer]
+
+
+def run_layer(
+    index: jax.Array, versions: Sequence[Callable[[], Any]], places: Sequence[Place]
+) -> Any:
+    """The result of `versions[index]()`, by one version's code if the traces agree."""
+    traces = [Staged(version) for version in versions]
+    found = [trace.fingerprint for trace in traces]
+    proved = True
+    for i, (trace, own) in enumerate(zip(traces, found, strict=True)):
+        if (
+            own is None
+            or found[0] is None
+            or own.inner_jaxprs_with_consts
+            or found[0].inner_jaxprs_with_consts
+        ):
+            proved = False
+        elif (own.key, trace.out_tree) != (found[0].key, traces[0].out_tree) or not all(
+            map(_is_same_array, trace.captured, traces[0].captured)
+        ):
+            names = ", ".join(map(_name, places))
+            raise _refusal(i, f"computes something else, because of its {names}")
+        else:
+            proved &= not own.has_user_rules
+    if proved:
+        return traces[0].evaluate()
+    # A callback or a user's derivative rule may differ unseen, so each layer runs its own code.
+    return jax.lax.switch(index, [trace.evaluate for trace in traces])
+
+
+def _refusal(layer: int, how: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"block {layer} differs from block 0: it {how}. All layers of a Repeat run the same code. "
+        "Keep what differs in an nnx.Variable, or use nnx.Sequential."
+    )
+
+
+def _name(place: Place) -> str:
+    return ".".join(map(str, (*place[0], place[1])))
+
+
+def _modules(block: nnx.Module) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    return ((path, node) for path, node in nnx.iter_graph(block) if isinstance(node, nnx.Pytree))
+
+
+def _static_attributes(block: nnx.Module) -> Iterator[tuple[Place, Any]]:
+    def is_state(node: Any) -> bool:
+        return isinstance(node, nnx.Pytree | nnx.Variable) or hasattr(node, "__array__")
+
+    for path, module in _modules(block):
+        for name, value in vars(module).items():
+            leaves = jax.tree.leaves(value, is_state)
+            holds_state = any(
+                is_state(leaf) and not isinstance(leaf, type) and not is_plain(leaf)
+                for leaf in leaves
+            )
+            if not holds_state and not name.startswith("_pytree__"):
+                yield (path, name), value
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_data, value.items()))
+    return all(map(_is_data, value)) if type(value) in (tuple, list) else is_plain(value)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Not `==`, which a dataclass answers from its declared fields alone."""
+    if a is b:
+        return True
+    if type(a) is dict and type(b) is dict:
+        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+    if type(a) in (tuple, list) and type(a) is type(b):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return is_plain(a) and is_plain(b) and plain_key(a) == plain_key(b)
+
+
+def _is_same_or_equal(a: Any, b: Any) -> bool:
+    return _is_same(a, b) or bool(a == b)
+
+
+def _is_same_array(a: Any, b: Any) -> bool:
+    return a is b or (is_readable(a) and is_readable(b) and array_key(a) == array_key(b))
