@@ -35,10 +35,10 @@ class Probes:
                 nvml.nvmlInit()
                 self._card = _nvml_handle(nvml, device)
 
-    def _listen(self, event: str, seconds: float, **details: Any) -> None:
+    def _listen(self, event: str, duration_secs: float, **kwargs: str | int) -> None:
         if event == _COMPILE:
             self.compiles = (self.compiles or 0) + 1
-            self.compile_seconds += seconds
+            self.compile_seconds += duration_secs
 
     def read(self) -> dict[str, int | None]:
         stats = memory_stats(self._device)

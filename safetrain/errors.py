@@ -4,27 +4,90 @@ from typing import Any
 
 
 class SafetrainError(Exception):
-    """Base of safetrain's errors."""
+    """Base of safetrain's errors.
+
+    Examples:
+        >>> import safetrain
+        >>> try:
+        ...     safetrain.Sequential([])
+        ... except safetrain.SafetrainError as error:
+        ...     print(type(error).__name__)
+        InvalidArgumentError
+    """
 
 
 class InvalidArgumentError(SafetrainError, ValueError, TypeError):
-    """An argument has the wrong type, shape or value."""
+    """An argument has the wrong type, shape or value.
+
+    Examples:
+        >>> import safetrain
+        >>> try:
+        ...     safetrain.Sequential([])
+        ... except safetrain.InvalidArgumentError as error:
+        ...     print(error)
+        layers is empty: there is no layer at index 0. Add one.
+    """
 
 
 class TracerEscapeError(SafetrainError):
-    """A traced function stored one of its tracers where it outlives the trace."""
+    """A traced function stored one of its tracers where it outlives the trace.
+
+    Examples:
+        >>> import safetrain
+        >>> outputs = []
+        >>> try:
+        ...     safetrain.jit(lambda x: outputs.append(x * 2))(1.0)
+        ... except safetrain.TracerEscapeError as error:
+        ...     print("`outputs[0]`" in str(error))
+        True
+        >>> outputs.clear()
+    """
 
 
 class UnsupportedJaxError(SafetrainError, RuntimeError):
-    """The installed JAX works differently from what safetrain assumes."""
+    """The installed JAX works differently from what safetrain assumes.
+
+    Examples:
+        >>> import jax, safetrain
+        >>> try:
+        ...     step = safetrain.jit(abs)
+        ...     result = step(-1)  # The first use checks the installed JAX.
+        ... except safetrain.UnsupportedJaxError:
+        ...     result = jax.jit(abs)(-1)
+        >>> int(result)
+        1
+    """
 
 
 class ClosedError(SafetrainError, RuntimeError):
-    """A predictor was used after it was closed or its weights were deleted."""
+    """A predictor was used after it was closed or its weights were deleted.
+
+    Examples:
+        >>> import safetrain
+        >>> predict = safetrain.inference(lambda w, x: w * x, 2.0)
+        >>> predict.close()
+        >>> try:
+        ...     predict(1.0)
+        ... except safetrain.ClosedError as error:
+        ...     print(error)
+        This predictor is closed. Make a new one with safetrain.inference.
+    """
 
 
 class CheckpointError(SafetrainError, ValueError):
-    """A checkpoint does not belong to this run, or cannot be read. It is left as it was."""
+    """A checkpoint does not belong to this run, or cannot be read. It is left as it was.
+
+    Examples:
+        >>> import tempfile, numpy as np, safetrain
+        >>> call = lambda w, x: (w * x).mean(), 1.0, safetrain.optax.sgd(0.5), np.ones(2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result = safetrain.fit(*call, checkpoint_dir=folder)
+        ...     try:
+        ...         safetrain.fit(*call, checkpoint_dir=folder, seed=1)
+        ...     except safetrain.CheckpointError as error:
+        ...         print("seed is 0 instead of 1" in str(error))
+        True
+    """
 
 
 class NonFiniteLossError(SafetrainError, FloatingPointError):
@@ -33,6 +96,15 @@ class NonFiniteLossError(SafetrainError, FloatingPointError):
     Attributes:
         step: The step that failed, counted from 1 over the whole run.
         last_good: A `FitResult` on the host, from before that step, whose values are finite.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> data, tx = np.array([1.0, np.nan]), safetrain.optax.sgd(0.5)
+        >>> try:
+        ...     safetrain.fit(lambda w, x: (w * x).mean(), 1.0, tx, data, 1, 1, shuffle=False)
+        ... except safetrain.NonFiniteLossError as error:
+        ...     print(error.step, error.last_good.params)
+        2 0.5
     """
 
     def __init__(self, message: str, step: int = 0, last_good: Any = None) -> None:

@@ -18,23 +18,36 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def _compiled_once(upstream: Callable[_P, _T]) -> Callable[_P, _T]:
+def _compiled_once(upstream: Callable[_P, _T], arguments: str, result: str) -> Callable[_P, _T]:
+    """Our `upstream`. `arguments` and `result` are its docstring's example."""
+
     @functools.wraps(upstream)
     def control_flow(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         if untransformed():
             return run_eagerly(upstream, *args, **kwargs)
         return upstream(*args, **kwargs)
 
+    name = upstream.__name__
     control_flow.__module__ = __name__
+    control_flow.__doc__ = f"""`jax.lax.{name}`, compiled once even when its functions are new.
+
+    It takes the same arguments: see `help(jax.lax.{name})`.
+
+    Examples:
+        >>> import jax, numpy as np, safetrain
+        >>> result = safetrain.lax.{name}({arguments})
+        >>> jax.tree.map(lambda x: x.tolist(), result)
+        {result}
+    """
     return control_flow
 
 
-cond = _compiled_once(jax.lax.cond)
-switch = _compiled_once(jax.lax.switch)
-scan = _compiled_once(jax.lax.scan)
-while_loop = _compiled_once(jax.lax.while_loop)
-fori_loop = _compiled_once(jax.lax.fori_loop)
-map = _compiled_once(jax.lax.map)
+cond = _compiled_once(jax.lax.cond, "True, lambda x: x + 1, lambda x: x - 1, 5", "6")
+switch = _compiled_once(jax.lax.switch, "1, [lambda x: x, lambda x: -x], 5", "-5")
+scan = _compiled_once(jax.lax.scan, "lambda c, x: (c + x, c), 0, np.arange(3)", "(3, [0, 0, 1])")
+while_loop = _compiled_once(jax.lax.while_loop, "lambda x: x < 9, lambda x: 2 * x, 1", "16")
+fori_loop = _compiled_once(jax.lax.fori_loop, "0, 4, lambda i, total: total + i, 0", "6")
+map = _compiled_once(jax.lax.map, "lambda x: x * x, np.arange(3)", "[0, 1, 4]")
 
 
 def __getattr__(name: str) -> Any:

@@ -26,7 +26,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the whole Optax table and every seed")
+    parser.addoption("--full", action="store_true", help="run the slow tests too")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -53,7 +53,8 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     advance = loops.carrying(lambda state, i: jax.block_until_ready(compiled(state, grads)), state)
     # A sample is a whole number of MultiSteps' windows of 8, so each has its share of emissions.
     steps = size.pick(160, 160 if setting == "MultiSteps" else 80, 1600)
-    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    analysis: Any = compiled.memory_analysis()
+    temporaries = analysis.temp_size_in_bytes
     return Workload(
         advance,
         steps,

@@ -27,9 +27,10 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     model = nn.RNN(nn.GRUCell(32))
     batches = mlp.on_device(list(mlp.normal(4, 8, 32, 16)))
     params = jax.jit(model.init)(jax.random.key(0), batches[0])
+    apply: Any = model.apply
 
     def gradient(params: Any, x: jax.Array) -> Any:
-        return jax.grad(lambda params: (model.apply(params, x) ** 2).mean())(params)
+        return jax.grad(lambda params: (apply(params, x) ** 2).mean())(params)
 
     once = (safetrain if variant == "safetrain_once" else jax).jit(gradient)
 

@@ -30,7 +30,6 @@ CASE = Case(
 )
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def _linen_step(state: Any, x: jax.Array, y: jax.Array) -> Any:
     value, grads = jax.value_and_grad(lambda p: mlp.cross_entropy(state.apply_fn(p, x), y))(
         state.params
@@ -51,6 +50,8 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         (safetrain.optax, safetrain.TrainState) if variant == "safetrain" else (optax, TrainState)
     )
 
+    linen_step = (safetrain if variant == "safetrain" else jax).jit(_linen_step, donate_argnums=0)
+
     def parts() -> Any:
         return nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)]), ox.adam(1e-2)
 
@@ -61,7 +62,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         if setting == "Linen":
             state = kind.create(apply_fn=net.apply, params=net.init(jax.random.key(seed), x), tx=tx)
             for _ in range(10):
-                state, value = _linen_step(state, x, y)
+                state, value = linen_step(state, x, y)
             return value
         rngs = nnx.Rngs(seed)
         model = nnx.Sequential(

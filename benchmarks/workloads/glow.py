@@ -140,7 +140,8 @@ def training(variant: str, width: int, depth: int, batch: int, steps: int) -> Wo
         }
 
     def bits_per_dimension(params: Any, x: jax.Array) -> jax.Array:
-        latents, logdet = model.apply({"params": params}, x)
+        result: Any = model.apply({"params": params}, x)
+        latents, logdet = result
         log_prior = sum(jax.scipy.stats.norm.logpdf(z).sum((1, 2, 3)) for z in latents)
         return 8 - (log_prior + logdet).mean() / (x[0].size * math.log(2))
 

@@ -38,13 +38,13 @@ def on_device(tree: Any) -> Any:
     return jax.block_until_ready(jax.tree_util.tree_map(jnp.array, tree))
 
 
-def forward(params: Any, x: jax.Array) -> jax.Array:
+def forward(params: Any, x: Any) -> jax.Array:
     for layer in params[:-1]:
         x = jax.nn.relu(x @ layer["kernel"] + layer["bias"])
     return x @ params[-1]["kernel"] + params[-1]["bias"]
 
 
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, labels: jax.Array | np.ndarray) -> jax.Array:
     return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[-1])).sum(-1).mean()
 
 

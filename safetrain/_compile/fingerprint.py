@@ -10,7 +10,7 @@ import logging
 import types
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +18,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from safetrain._compile.keys import Identity, Key, array_key, is_plain, plain_key
 from safetrain._jax import jaxprs, rules
+from safetrain._jax.jaxprs import AnyJaxpr
+
+J = TypeVar("J", bound=AnyJaxpr)
 
 _SMALL_TABLE_BYTES = 4096
 _COMPARED_BY_JAX = (
@@ -50,7 +53,7 @@ class Fingerprint:
             user, who may change them.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
+    def __init__(self, jaxpr: AnyJaxpr) -> None:
         self.has_user_rules = False
         self.inner_jaxprs_with_consts: list[Identity] = []
         self.numpy_arrays: dict[int, tuple[np.ndarray, Hashable]] = {}
@@ -116,7 +119,7 @@ class Fingerprint:
         except rules.NotJaxs:
             raise _Incomparable(f"a {type(value).__name__}") from None
 
-    def _inner(self, jaxpr: Jaxpr) -> Hashable:
+    def _inner(self, jaxpr: AnyJaxpr) -> Hashable:
         inner = _inner_fingerprint(jaxpr)
         self.has_user_rules |= inner.has_user_rules
         self.inner_jaxprs_with_consts += inner.inner_jaxprs_with_consts
@@ -144,10 +147,10 @@ def _is_jax_data(value: object) -> bool:
     return True
 
 
-_inner_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
+_inner_fingerprints: weakref.WeakKeyDictionary[AnyJaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
-def _inner_fingerprint(jaxpr: Jaxpr) -> Fingerprint:
+def _inner_fingerprint(jaxpr: AnyJaxpr) -> Fingerprint:
     found = _inner_fingerprints.get(jaxpr)
     if found is None or not found.is_current():
         found = _inner_fingerprints[jaxpr] = Fingerprint(jaxpr)
@@ -168,7 +171,7 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint | None:
     return None
 
 
-def captures_arrays(jaxpr: Jaxpr) -> bool:
+def captures_arrays(jaxpr: AnyJaxpr) -> bool:
     """Whether `jaxpr` captured more than small NumPy tables, which are part of its text."""
     return any(
         isinstance(const, jax.Array) or np.asarray(const).nbytes > _SMALL_TABLE_BYTES
@@ -176,7 +179,7 @@ def captures_arrays(jaxpr: Jaxpr) -> bool:
     )
 
 
-def copy_for_cache(jaxpr: Jaxpr, copies: dict[int, Jaxpr] | None = None) -> Jaxpr:
+def copy_for_cache(jaxpr: J, copies: dict[int, AnyJaxpr] | None = None) -> J:
     """A copy of `jaxpr` that stays true to its fingerprint and keeps nothing of the user's alive.
 
     It has its own NumPy arrays, and no user's rule, which is a closure that may refer to anything.
@@ -184,7 +187,7 @@ def copy_for_cache(jaxpr: Jaxpr, copies: dict[int, Jaxpr] | None = None) -> Jaxp
     """
     copies = {} if copies is None else copies
 
-    def copy_inner(inner: Jaxpr) -> Jaxpr:
+    def copy_inner(inner: AnyJaxpr) -> AnyJaxpr:
         if id(inner) not in copies:
             found = _inner_fingerprint(inner)
             holds = found.has_user_rules, found.numpy_arrays, found.inner_jaxprs_with_consts

@@ -63,7 +63,7 @@ class Jitted(Generic[P, R_co]):
     __wrapped__: Callable[P, R_co]
 
     def __init__(self, fun: Callable[P, R_co], options: dict[str, Any]) -> None:
-        named = jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
+        named: Any = jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
         has_statics = any(name.startswith("static_") for name in options)
         kind = StaticDispatcher if has_statics else Dispatcher
         self._fun = fun

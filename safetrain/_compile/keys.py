@@ -27,7 +27,7 @@ def is_plain(value: object) -> bool:
 
 def plain_key(value: Any) -> Hashable:
     """A key that tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`, and equates NaNs."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _EXACT or isinstance(value, enum.Enum):
         return kind, value
     if isinstance(value, np.generic):

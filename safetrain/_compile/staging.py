@@ -39,7 +39,7 @@ def jit_once(fn: Callable[..., Any], options: Mapping[str, Any]) -> jax.stages.W
 
     name = once.__name__
     jitted = jax.jit(once, **options)
-    del once.__wrapped__  # JAX has read the signature and the source line.
+    del vars(once)["__wrapped__"]  # JAX has read the signature and the source line.
     return jitted
 
 
@@ -79,10 +79,11 @@ class Staged:
         variables, values = [], []
 
         def lift(atom: Any) -> Any:
-            if type(atom) is not Literal or atom.aval.dtype != jax.typeof(0.0).dtype:
+            aval = atom.aval
+            if type(atom) is not Literal or aval.dtype != jax.typeof(0.0).dtype:
                 return atom
-            variables.append(Var(atom.aval))
-            values.append(float(atom.val) if atom.aval.weak_type else np.array(atom.val))
+            variables.append(Var(aval))
+            values.append(float(atom.val) if aval.weak_type else np.array(atom.val))
             return variables[-1]
 
         eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in self.jaxpr.eqns]

@@ -64,7 +64,7 @@ class StaticDispatcher:
             holder: Any = kwargs if type(place) is str else dynamic
             statics[place], holder[place] = holder[place], None
         owners: list[Any] = []
-        key: tuple[Hashable, ...] = form
+        key: tuple[Any, ...] = form
         try:
             for value in statics.values():
                 key += (type(value), value) if type(value) in _ATOMS else (_key(value, owners),)
@@ -91,7 +91,7 @@ class StaticDispatcher:
 
         @named_like(fn)
         def probe(*args: Any, **kwargs: Any) -> None:
-            given = [*enumerate(args), *sorted(kwargs.items())]
+            given: list[tuple[Place, Any]] = [*enumerate(args), *sorted(kwargs.items())]
             places.extend(place for place, x in given if not isinstance(x, jax.core.Tracer))
 
         options = {k: v for k, v in self._policy.options.items() if k.startswith("static_")}

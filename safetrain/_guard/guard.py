@@ -119,7 +119,7 @@ def _has_tracers(ref: Callable[[], Any], promotions_at_start: int) -> bool:
     """A derivative rule keeps its trace alive, so a living trace need not mean a living tracer."""
     if ref() is None:
         return False
-    subclasses = [jax.core.Tracer]
+    subclasses: list[type] = [jax.core.Tracer]
     for kind in subclasses:
         subclasses += kind.__subclasses__()
     kinds = set(subclasses[1:])

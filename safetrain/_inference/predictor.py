@@ -43,6 +43,13 @@ def inference(model: Any, variables: Any = _NOT_GIVEN, /, **options: Any) -> "Pr
             called as `model(variables, *inputs)`.
         variables: The Linen variables or the function's parameters. An NNX module has its own.
         **options: Passed to every call, such as `method` or `train=False`.
+
+    Examples:
+        >>> import flax.linen as nn, jax, numpy as np, safetrain
+        >>> model, x = nn.Dense(2), np.ones((5, 3), "float32")
+        >>> with safetrain.inference(model, model.init(jax.random.key(0), x)) as predict:
+        ...     predict(x).shape
+        (5, 2)
     """
     if isinstance(model, nnx.Module):
         if variables is not _NOT_GIVEN:
@@ -61,7 +68,7 @@ def inference(model: Any, variables: Any = _NOT_GIVEN, /, **options: Any) -> "Pr
             "variables is missing. Call inference(model, variables), with {} if there are none."
         )
     else:
-        apply = functools.partial(_call_linen, model) if isinstance(model, nn.Module) else model  # type: ignore[assignment]
+        apply = functools.partial(_call_linen, model) if isinstance(model, nn.Module) else model
     return Predictor(
         apply, variables, options, getattr(model, "__qualname__", type(model).__name__)
     )
@@ -107,7 +114,16 @@ class _Guard(EscapeGuard):
 
 
 class Predictor:
-    """A compiled model and its weights. Make one with `inference`. Threads may share it."""
+    """A compiled model and its weights. Make one with `inference`. Threads may share it.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> predict = safetrain.inference(lambda w, x: w * x, 2.0)
+        >>> predict.update(3.0)
+        >>> predict.batched(np.ones(3), batch_size=2).tolist()
+        [3.0, 3.0, 3.0]
+        >>> predict.close()
+    """
 
     def __init__(
         self, apply: Callable[..., Any], variables: Any, options: dict[str, Any], name: str

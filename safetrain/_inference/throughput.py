@@ -23,6 +23,11 @@ class Throughput:
         compile_seconds: How much longer the first call took than a warm one. Near zero if the
             function was already compiled.
         samples: Calls a second in each timed repeat.
+
+    Examples:
+        >>> import safetrain
+        >>> print(safetrain.Throughput(2000.0, 0.01, 0.5, samples=(1990.0, 2010.0)))
+        2,000.0 calls/s (spread 1.0%), compiled in 0.50 s
     """
 
     calls_per_second: float
@@ -57,6 +62,12 @@ def throughput(
         fn: Called as it is, so jit it first. It must return an array and not donate `args`.
         seconds: About how long to measure for. Each repeat makes at least one call.
         repeats: The number of timed samples, 2 or more.
+
+    Examples:
+        >>> import jax.numpy as jnp, safetrain
+        >>> result = safetrain.throughput(safetrain.jit(jnp.sin), jnp.ones(3), seconds=0.05)
+        >>> len(result.samples)
+        7
     """
     check_count("repeats", repeats, least=2)
     if not 0 < seconds < math.inf:

@@ -58,7 +58,7 @@ def _tracers() -> None:
     jax.make_jaxpr(outer)(_X)
     top = traces.trace_of(seen[0][0])
     for tracer, staging in seen:
-        descends = top in traces.lineage(traces.trace_of(tracer))
+        descends = any(trace is top for trace in traces.lineage(traces.trace_of(tracer)))
         _expect((descends, staging, gc.is_tracked(tracer)), (True, True, True))
     _expect(traces.may_be_dead(seen[0][0]), True)
 

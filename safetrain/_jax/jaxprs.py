@@ -5,7 +5,7 @@ Before jax 0.12 a `ClosedJaxpr` holds a `Jaxpr` and its constants. Since then th
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core as jex
@@ -22,13 +22,16 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     INTEGER_POW = jex.primitives.integer_pow_p
     CONVOLUTION = jex.primitives.conv_general_dilated_p
 
+AnyJaxpr: TypeAlias = "Jaxpr | jex.ClosedJaxpr"
 
-def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+
+def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr of either class, as the owner of its equations and its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+    inner: Any = getattr(jaxpr, "jaxpr", jaxpr)
+    return inner, list(getattr(jaxpr, "consts", ()))
 
 
-def replaced(jaxpr: Jaxpr, consts: Sequence[Any] | None = None, **fields: Any) -> Jaxpr:
+def replaced(jaxpr: AnyJaxpr, consts: Sequence[Any] | None = None, **fields: Any) -> Any:
     """A copy of `jaxpr`, of the same class, with other `eqns`, `outvars` or constants."""
     inner, old_consts = open_jaxpr(jaxpr)
     inner = inner.replace(**fields)
@@ -37,7 +40,7 @@ def replaced(jaxpr: Jaxpr, consts: Sequence[Any] | None = None, **fields: Any) -
     return jex.ClosedJaxpr(inner, old_consts if consts is None else consts)
 
 
-def map_inner_jaxprs(fn: Callable[[Jaxpr], Jaxpr], params: dict[str, Any]) -> dict[str, Any]:
+def map_inner_jaxprs(fn: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -> dict[str, Any]:
     """An equation's parameters, with `fn` applied to each jaxpr among them."""
 
     def convert(value: Any) -> Any:
@@ -48,11 +51,11 @@ def map_inner_jaxprs(fn: Callable[[Jaxpr], Jaxpr], params: dict[str, Any]) -> di
     return {name: convert(value) for name, value in params.items()}
 
 
-def _if_jaxpr(fn: Callable[[Jaxpr], Jaxpr], value: Any) -> Any:
+def _if_jaxpr(fn: Callable[[AnyJaxpr], AnyJaxpr], value: Any) -> Any:
     return fn(value) if isinstance(value, JAXPR_TYPES) else value
 
 
-def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def all_equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
     """The equations of `jaxpr` and of every jaxpr inside it."""
     for eqn in open_jaxpr(jaxpr)[0].eqns:
         yield eqn
@@ -60,7 +63,7 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
-def consts_as_arguments(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def consts_as_arguments(closed: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr that takes the constants of `closed` as its first arguments, and those constants."""
     jaxpr, consts = open_jaxpr(closed)
     invars = [*jaxpr.constvars, *jaxpr.invars]

@@ -66,7 +66,7 @@ def code_key(value: Any, depth: int = 0) -> Hashable:
     def keys(*values: Any) -> tuple[Hashable, ...]:
         return tuple(code_key(item, depth + 1) for item in values)
 
-    kind = type(value)
+    kind: Any = type(value)
     if depth > _DEEPEST_CLOSURE:
         raise NotJaxs
     if kind in (type(None), bool, int, float, str) or isinstance(value, np.dtype):
@@ -81,7 +81,7 @@ def code_key(value: Any, depth: int = 0) -> Hashable:
         defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).values())
         return value.__code__, keys(*_closure(value).values(), *defaults)
     if dataclasses.is_dataclass(kind) and _is_trusted(kind.__module__):
-        return kind, keys(*(getattr(value, field.name) for field in dataclasses.fields(kind)))
+        return kind.__name__, keys(*(getattr(value, f.name) for f in dataclasses.fields(kind)))
     raise NotJaxs
 
 

@@ -1,6 +1,7 @@
 """Keys for JAX's settings, and what they mean for constants."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 
@@ -16,6 +17,7 @@ _DIAGNOSTICS = (
     "jax_traceback_filtering",
     "jax_transfer_guard",
 )
+_config: Any = jax.config  # It makes its attributes at run time.
 _first_seen: dict[str, object] = {}
 
 
@@ -46,16 +48,15 @@ def compiler_settings() -> Hashable:
 
 def is_embedded(array: jax.Array) -> bool:
     """Whether `jax.jit` writes this captured array into the program, rather than passing it."""
-    settings = jax.config
     # The flag is off before jax 0.12, and JAX means to remove it.
-    passes_large_arrays = getattr(settings, "jax_use_simplified_jaxpr_constants", True)
-    largest = settings.jax_embedded_constants_max_bytes  # type: ignore[attr-defined]
+    passes_large_arrays = getattr(_config, "jax_use_simplified_jaxpr_constants", True)
+    largest = _config.jax_embedded_constants_max_bytes
     return not passes_large_arrays or not array.ndim or array.nbytes <= largest
 
 
 def jit_is_disabled() -> bool:
-    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return _config.jax_disable_jit
 
 
 def is_debugging_nans() -> bool:
-    return jax.config.jax_debug_nans or jax.config.jax_debug_infs  # type: ignore[attr-defined]
+    return _config.jax_debug_nans or _config.jax_debug_infs

@@ -72,7 +72,7 @@ def run_layers(
 
             if remat:
                 policy = None if remat is True else remat
-                body = jax.checkpoint(body, prevent_cse=False, policy=policy)  # type: ignore[assignment]
+                body = jax.checkpoint(body, prevent_cse=False, policy=policy)
             first = inputs.get(0) if carried == 0 else jax.tree.map(inputs.get, carried)
             return jax.lax.scan(body, (first, shared), stacked, length=n, reverse=reverse)
 

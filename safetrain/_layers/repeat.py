@@ -25,6 +25,12 @@ class Repeat(nn.Module):
             `jax.checkpoint_policies` to choose which to keep.
         return_layers: Return `(result, every layer's result, stacked)`.
         axis_name: What sharding annotations call the new leading axis.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, safetrain
+        >>> deep = safetrain.Repeat(nn.Dense(4), 12)
+        >>> deep.init(jax.random.key(0), jnp.ones(4))["params"]["block"]["kernel"].shape
+        (12, 4, 4)
     """
 
     block: nn.Module
@@ -108,4 +114,5 @@ def _apply(
 
     variables, keys = state
     result = flax.core.apply(call, mutable=mutable, flags=flags)(variables, rngs=keys)
-    return (result, {}, None) if mutable is False else (*result, None)
+    result, changes = (result, {}) if mutable is False else result
+    return result, changes, None

@@ -43,12 +43,24 @@ def stack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> An
         tree: Variables, parameters, gradients, optimizer state or a whole train state.
         path: The names from the model down to the Sequential, such as `"encoder/layers_1"`.
         axis_name: The Repeat's `axis_name`.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> unrolled = {"layers_0": {"w": np.array(1)}, "layers_1": {"w": np.array(2)}}
+        >>> safetrain.stack_layers(unrolled)
+        {'block': {'w': array([1, 2])}}
     """
     return stack(tree, path, LinenNaming(axis_name))
 
 
 def unstack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> Any:
-    """The inverse of `stack_layers`."""
+    """The inverse of `stack_layers`.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> safetrain.unstack_layers({"block": {"w": np.array([[1], [2]])}})
+        {'layers_0': {'w': array([1])}, 'layers_1': {'w': array([2])}}
+    """
     return unstack(tree, path, LinenNaming(axis_name))
 
 

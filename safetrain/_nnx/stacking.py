@@ -44,10 +44,26 @@ class NnxNaming(stacking.LinenNaming):
 
 
 def stack_layers(tree: Any, path: stacking.Path = (), axis_name: str | None = None) -> Any:
-    """`safetrain.stack_layers`, for the `nnx.state` of an `nnx.Sequential` or its optimizer."""
+    """`safetrain.stack_layers`, for the `nnx.state` of an `nnx.Sequential` or its optimizer.
+
+    Examples:
+        >>> import safetrain
+        >>> from flax import nnx
+        >>> unrolled = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(i)) for i in range(3)))
+        >>> safetrain.nnx.stack_layers(nnx.state(unrolled))["block"]["kernel"].shape
+        (3, 4, 4)
+    """
     return stacking.stack(tree, path, NnxNaming(axis_name))
 
 
 def unstack_layers(tree: Any, path: stacking.Path = (), axis_name: str | None = None) -> Any:
-    """The inverse of `stack_layers`."""
+    """The inverse of `stack_layers`.
+
+    Examples:
+        >>> import safetrain
+        >>> from flax import nnx
+        >>> deep = safetrain.nnx.Repeat(lambda r: nnx.Linear(4, 4, rngs=r), 3, rngs=nnx.Rngs(0))
+        >>> list(safetrain.nnx.unstack_layers(nnx.state(deep))["layers"])
+        [0, 1, 2]
+    """
     return stacking.unstack(tree, path, NnxNaming(axis_name))

@@ -103,7 +103,7 @@ class MultiSteps(optax.MultiSteps):
 
     def __init__(
         self,
-        opt: optax.GradientTransformation,
+        opt: Any,
         every_k_schedule: Any,
         use_grad_mean: bool = True,
         should_skip_update_fn: Any = None,
@@ -115,7 +115,7 @@ class MultiSteps(optax.MultiSteps):
                 "Pass the number of steps to accumulate, 1 or more."
             )
         self._opt = opt
-        self._tx = multi_steps(
+        self._tx: Any = multi_steps(
             opt, every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype
         )
 

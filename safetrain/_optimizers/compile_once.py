@@ -22,6 +22,13 @@ def compile_once(tx: Any) -> optax.GradientTransformation:
 
     Args:
         tx: Anything with Optax's `init` and `update`. One of ours is returned as it is.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, safetrain
+        >>> tx = safetrain.compile_once(optax.stateless(lambda grads, params: -jnp.sign(grads)))
+        >>> grads = jnp.array([3.0, -2.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [-1.0, 1.0]
     """
     if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
         raise InvalidArgumentError(

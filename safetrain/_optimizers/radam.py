@@ -32,6 +32,13 @@ def scale_by_radam(
         eps_root: Added to the denominator, inside the square root.
         threshold: The average's effective length from which steps are adaptive.
         nesterov: Whether to use Nesterov momentum.
+
+    Examples:
+        >>> import jax.numpy as jnp, safetrain
+        >>> tx, grads = safetrain.scale_by_radam(), jnp.array(2.0)
+        >>> updates, state = tx.update(grads, tx.init(grads))  # Early steps are not adaptive.
+        >>> round(float(updates), 4)
+        2.0
     """
     _check_decay("b1", b1, above=-1)
     _check_decay("b2", b2, above=0)
@@ -126,6 +133,13 @@ def radam(
         eps_root: Added to the denominator, inside the square root.
         threshold: The average's effective length from which steps are adaptive.
         nesterov: Whether to use Nesterov momentum.
+
+    Examples:
+        >>> import jax.numpy as jnp, safetrain
+        >>> tx, grads = safetrain.radam(0.5), jnp.array(2.0)
+        >>> updates, state = tx.update(grads, tx.init(grads))  # Early steps are not adaptive.
+        >>> round(float(updates), 4)
+        -1.0
     """
     return optax.chain(
         library[scale_by_radam](b1, b2, eps, eps_root, threshold, nesterov=nesterov),

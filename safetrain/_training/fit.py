@@ -82,6 +82,13 @@ def fit(
     Raises:
         NonFiniteLossError: The loss or its gradient became NaN or infinite.
         CheckpointError: `checkpoint_dir` belongs to another run.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> loss_fn = lambda w, batch: ((w - batch) ** 2).mean()
+        >>> result = safetrain.fit(loss_fn, 0.0, safetrain.optax.sgd(0.25), np.ones(8), epochs=3)
+        >>> result.history["loss"]
+        [1.0, 0.25, 0.0625]
     """
     check_functions(loss_fn, tx)
     check_count("epochs", epochs)

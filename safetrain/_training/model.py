@@ -29,7 +29,7 @@ class Model:
                     "model_state was given, but an NNX module holds its own. Leave it out."
                 )
             with collected():
-                self._graph, trainable, _ = nnx.split(params, nnx.Param, ...)
+                self._graph, trainable, *_ = nnx.split(params, nnx.Param, ...)
             self._variables = jax.tree.structure(trainable)
             found = self._variables.num_leaves > 0
         else:
@@ -48,8 +48,8 @@ class Model:
     def split(self, params: Any, model_state: Any) -> tuple[Any, Any]:
         if self.is_nnx:
             with _freeing_cycles():
-                _, trainable, rest = nnx.split(params, nnx.Param, ...)
-                return nnx.as_pure(trainable), rest
+                _, variables, *rest = nnx.split(params, nnx.Param, ...)
+                return nnx.as_pure(variables), rest[0]
         leaves = self._structure.flatten_up_to(params)
         trainable = [leaf if self._trains[i] else None for i, leaf in enumerate(leaves)]
         frozen = [x for i, x in enumerate(leaves) if not self._trains[i] and i not in self._fixed]

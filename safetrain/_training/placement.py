@@ -89,13 +89,14 @@ class Placement:
 
     def batches(self, tree: Any) -> Any:
         """Arrays of shape `(steps, batches, examples, ...)`, split by example where they divide."""
-        if self.mesh is None:
+        mesh = self.mesh
+        if mesh is None:
             return tree
 
         def split(leaf: Any) -> jax.Array:
             leaf, even = np.asarray(leaf), leaf.shape[2] % self.batch_shards == 0
             spec = jax.P(None, None, self._batch_axes) if even else jax.P()
-            sharding = NamedSharding(self.mesh, spec)
+            sharding = NamedSharding(mesh, spec)
             return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
 
         return jax.tree.map(split, tree)
@@ -130,7 +131,7 @@ def to_host(tree: Any, keys_as_data: bool = False) -> Any:
 
 def _key_on_cpu(data: np.ndarray, impl: Any) -> jax.Array:
     with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return jax.random.wrap_key_data(data, impl=impl)
+        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=impl)
 
 
 def _is_key(leaf: Any) -> bool:

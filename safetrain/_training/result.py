@@ -16,6 +16,13 @@ class FitResult:
         steps: The number of optimizer steps taken.
         best_epoch: With `patience`, the index in `history` of the epoch that `params` is from.
         opt_state: The optimizer's state, in a `NonFiniteLossError`'s `last_good` alone.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> loss_fn = lambda w, batch: ((w - batch) ** 2).mean()
+        >>> result = safetrain.fit(loss_fn, 0.0, safetrain.optax.sgd(0.25), np.ones(8))
+        >>> float(result.params), result.steps
+        (0.5, 1)
     """
 
     params: Any

@@ -38,7 +38,15 @@ def first_carry(objective: Objective, arrays: Any, placement: Placement, seed: i
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["carry"], meta_fields=["model"])
 @dataclasses.dataclass(frozen=True)
 class StepState:
-    """The state that `train_step` advances: a pytree, whose arrays each step consumes."""
+    """The state that `train_step` advances: a pytree, whose arrays each step consumes.
+
+    Examples:
+        >>> import safetrain
+        >>> step = safetrain.train_step(lambda w, batch: w * w, safetrain.optax.sgd(0.1))
+        >>> state = step.init(2.0)
+        >>> int(state.step), float(state.params)
+        (0, 2.0)
+    """
 
     carry: Carry
     model: Model = dataclasses.field(repr=False)
@@ -101,12 +109,16 @@ class TrainStep:
 def train_step(loss_fn: Callable[..., Any], tx: Any) -> TrainStep:
     """`fit`'s step, for a loop of your own: compiled once, guarded, and donating its state.
 
-        step = train_step(loss_fn, tx)
-        state = step.init(params)
-        state, metrics = step(state, batch)
-
     Args:
         loss_fn: As for `fit`.
         tx: Any Optax optimizer.
+
+    Examples:
+        >>> import numpy as np, safetrain
+        >>> loss_fn = lambda w, batch: ((w - batch) ** 2).mean()
+        >>> step = safetrain.train_step(loss_fn, safetrain.optax.sgd(0.25))
+        >>> state, metrics = step(step.init(0.0), np.ones(8))
+        >>> float(state.params), float(metrics["loss"])
+        (0.5, 1.0)
     """
     return TrainStep(loss_fn, tx)

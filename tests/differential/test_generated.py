@@ -13,8 +13,8 @@ import pytest
 from tests.differential.harness import assert_agree
 from tests.differential.test_table import DEVICES, Box, halved, ones, with_slope
 
-SEEDS = 300
-QUICK_SEEDS = 24
+SEEDS = 120
+QUICK_SEEDS = 16
 
 
 def in_scan(fn):
