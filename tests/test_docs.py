@@ -1,5 +1,7 @@
+import doctest
 import re
 import runpy
+import types
 
 import pytest
 
@@ -37,6 +39,28 @@ def test_every_public_name_is_documented():
         for name in module.__all__:
             assert re.search(rf"`[\w.]*\b{name}\b", api), name
             assert getattr(module, name).__doc__, name
+
+
+PUBLIC = {
+    f"{module.__name__}.{name}": value
+    for module in (safetrain, safetrain.nnx, safetrain.lax)
+    for name in module.__all__
+    if not isinstance(value := getattr(module, name), types.ModuleType)
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_docstring_has_an_example_that_runs(name):
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
+
+
+def test_the_architecture_page_names_every_module_of_the_core():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    for package in ("_compile", "_guard", "_jax"):
+        for path in (ROOT / "safetrain" / package).glob("[a-z]*.py"):
+            assert f"(../safetrain/{package}/{path.name})" in page, path
 
 
 @pytest.mark.parametrize("name", ["linen_cnn", "nnx_model"])
