@@ -11,6 +11,7 @@ import jax
 from safetrain._compile import programs
 from safetrain._compile.captured import as_constants, without_copies
 from safetrain._compile.convention import Convention
+from safetrain._compile.fingerprint import fingerprint
 from safetrain._compile.programs import Program
 from safetrain._compile.signature import Miss, Signature, is_builtin
 from safetrain._compile.staging import Staged
@@ -136,6 +137,8 @@ class Specialization:
         staged, found = self._staged, self._fingerprint
         if staged is None:
             return
+        if found is not None and not found.is_current():  # `lower` may have traced it long ago.
+            found = fingerprint(staged.jaxpr)
         name = staged.traced.fun_name
         if found is None:
             program = Program(staged.jaxpr, self._convention, name)

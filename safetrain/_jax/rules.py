@@ -81,7 +81,7 @@ def code_key(value: Any, depth: int = 0) -> Hashable:
         defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).values())
         return value.__code__, keys(*_closure(value).values(), *defaults)
     if dataclasses.is_dataclass(kind) and _is_trusted(kind.__module__):
-        return kind.__name__, keys(*(getattr(value, f.name) for f in dataclasses.fields(kind)))
+        return value.__class__, keys(*(getattr(value, f.name) for f in dataclasses.fields(kind)))
     raise NotJaxs
 
 

@@ -8,14 +8,28 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from safetrain._compile.keys import array_key, is_plain, is_readable, plain_key
 from safetrain._compile.staging import Staged
 from safetrain.errors import InvalidArgumentError
 
-Place = tuple[tuple[Any, ...], str]
-"""The path to a module inside a block, and the name of one of its attributes."""
+
+class Place(NamedTuple):
+    """Where a static value is inside a block.
+
+    Attributes:
+        path: To the module that has the attribute `name`.
+        leaf: If that attribute also holds modules or variables, which of its leaves the value is.
+    """
+
+    path: tuple[Any, ...]
+    name: str
+    leaf: int | None = None
+
+    def __str__(self) -> str:
+        return ".".join(map(str, (*self.path, self.name)))
 
 
 class Difference(NamedTuple):
@@ -36,7 +50,7 @@ def find_differences(blocks: Sequence[nnx.Module]) -> tuple[Difference, ...]:
         values = tuple(own[place] for own in attributes)
         for i, value in enumerate(values):
             if not _is_same(value, first) and _is_data(value) and _is_data(first):
-                raise _refusal(i, f"has {_name(place)}={value!r} instead of {first!r}")
+                raise _refusal(i, f"has {place}={value!r} instead of {first!r}")
         if not all(_is_same(value, first) for value in values):
             differences.append(Difference(place, values))
 
@@ -63,8 +77,13 @@ def still_different(block: nnx.Module, differences: Sequence[Difference]) -> lis
 def set_attributes(block: nnx.Module, differences: Sequence[Difference], layer: int) -> None:
     """Give `block` the attributes that `layer` was built with."""
     modules = dict(_modules(block)) if differences else {}
-    for (path, name), values in differences:
-        vars(modules[path])[name] = values[layer]
+    for place, values in differences:
+        attributes, value = vars(modules[place.path]), values[layer]
+        if place.leaf is not None:
+            leaves, tree = jax.tree.flatten(attributes[place.name], _is_state)
+            leaves[place.leaf] = value
+            value = tree.unflatten(leaves)
+        attributes[place.name] = value
 
 
 def run_layer(
@@ -72,27 +91,26 @@ def run_layer(
 ) -> Any:
     """The result of `versions[index]()`, by one version's code if the traces agree."""
     traces = [Staged(version) for version in versions]
-    found = [trace.fingerprint for trace in traces]
-    proved = True
-    for i, (trace, own) in enumerate(zip(traces, found, strict=True)):
-        if (
-            own is None
-            or found[0] is None
-            or own.inner_jaxprs_with_consts
-            or found[0].inner_jaxprs_with_consts
-        ):
-            proved = False
-        elif (own.key, trace.out_tree) != (found[0].key, traces[0].out_tree) or not all(
-            map(_is_same_array, trace.captured, traces[0].captured)
-        ):
-            names = ", ".join(map(_name, places))
-            raise _refusal(i, f"computes something else, because of its {names}")
-        else:
-            proved &= not own.has_user_rules
-    if proved:
+    verdicts = [_computes_the_same(trace, traces[0]) for trace in traces]
+    if False in verdicts:
+        names = ", ".join(map(str, places))
+        raise _refusal(verdicts.index(False), f"computes something else, because of its {names}")
+    if all(verdicts):
         return traces[0].evaluate()
     # A callback or a user's derivative rule may differ unseen, so each layer runs its own code.
     return jax.lax.switch(index, [trace.evaluate for trace in traces])
+
+
+def _computes_the_same(one: Staged, other: Staged) -> bool | None:
+    """None where the traces cannot tell."""
+    a, b = one.fingerprint, other.fingerprint
+    if a is None or b is None or a.inner_jaxprs_with_consts or b.inner_jaxprs_with_consts:
+        return None
+    if (a.key, one.out_tree) != (b.key, other.out_tree):
+        return False
+    if not all(map(_is_same_array, one.captured, other.captured)):
+        return False
+    return None if a.has_user_rules else True
 
 
 def _refusal(layer: int, how: str) -> InvalidArgumentError:
@@ -102,27 +120,26 @@ def _refusal(layer: int, how: str) -> InvalidArgumentError:
     )
 
 
-def _name(place: Place) -> str:
-    return ".".join(map(str, (*place[0], place[1])))
-
-
 def _modules(block: nnx.Module) -> Iterator[tuple[tuple[Any, ...], Any]]:
     return ((path, node) for path, node in nnx.iter_graph(block) if isinstance(node, nnx.Pytree))
 
 
 def _static_attributes(block: nnx.Module) -> Iterator[tuple[Place, Any]]:
-    def is_state(node: Any) -> bool:
-        return isinstance(node, nnx.Pytree | nnx.Variable) or hasattr(node, "__array__")
-
     for path, module in _modules(block):
         for name, value in vars(module).items():
-            leaves = jax.tree.leaves(value, is_state)
-            holds_state = any(
-                is_state(leaf) and not isinstance(leaf, type) and not is_plain(leaf)
-                for leaf in leaves
-            )
-            if not holds_state and not name.startswith("_pytree__"):
-                yield (path, name), value
+            if name.startswith("_pytree__"):
+                continue
+            leaves = jax.tree.leaves(value, _is_state)
+            if not any(map(_is_state, leaves)):
+                yield Place(path, name), value
+            else:
+                yield from (
+                    (Place(path, name, i), x) for i, x in enumerate(leaves) if not _is_state(x)
+                )
+
+
+def _is_state(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable | jax.Array | np.ndarray)
 
 
 def _is_data(value: Any) -> bool:

@@ -115,6 +115,15 @@ def test_settings_are_not_borrowed():
         assert (plain(X)[0], aware(X)[0]) == (2, 3)
 
 
+def test_a_numpy_number_changed_between_the_trace_and_the_first_call():
+    rate = np.array(23, "f")
+    f = safetrain.jit(lambda x: x * rate)
+    f.eval_shape(X)
+    rate[...] = 29
+    f(X)
+    assert_same(safetrain.jit(lambda x: x * np.array(23, "f"))(X), X * 23)
+
+
 def test_compiler_settings_are_part_of_a_program_and_logging_is_not():
     run = lambda: safetrain.jit(lambda x: x * 17)(X)
     level = jax.config.jax_optimization_level

@@ -108,6 +108,21 @@ def test_blocks_are_compared_by_what_they_compute(make):
         Repeat([Acting(make(by)) for by in (2.0, 2.0, 3.0)], 3)(X)
 
 
+@pytest.mark.parametrize("make", [times, Scale])
+def test_functions_in_a_plain_list_beside_modules(make):
+    class Listed(nnx.Module, pytree=False):
+        def __init__(self, act):
+            self.steps = [nnx.Linear(3, 3, rngs=nnx.Rngs(0)), act]
+
+        def __call__(self, x):
+            return self.steps[1](self.steps[0](x))
+
+    blocks = [Listed(make(by)) for by in (2.0, 2.0, 3.0)]
+    assert_same(Repeat(blocks[:2], 2)(X), blocks[1](blocks[0](X)))
+    with pytest.raises(ValueError, match=r"block 1 differs.*steps"):
+        Repeat(blocks[1:], 2)(X)
+
+
 def test_a_change_after_the_first_call_is_refused_too():
     scales = [[2.0], [2.0]]
     deep = Repeat([Acting(lambda x, by=by: x * by[0]) for by in scales], 2)
