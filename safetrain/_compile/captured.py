@@ -54,8 +54,9 @@ def _free_copy(array: Any) -> Any:
     # These transfers are the program's constants, which a transfer guard does not count.
     with jax.core.eval_context(), jax.transfer_guard("allow"):
         if isinstance(array, jax.Array):
-            # Over explicit mesh axes, the sharding is part of the type that was traced.
-            if not array.committed or any(aval.sharding.spec):
+            # Host memory, and a sharding over explicit axes, are part of the type that was traced.
+            is_typed = any(aval.sharding.spec) or aval.memory_space != jax.memory.Space.Device
+            if is_typed or not array.committed:
                 return jax.device_put(array, may_alias=False)
             if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
                 data = _free_copy(jax.random.key_data(array))

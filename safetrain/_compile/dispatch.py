@@ -41,8 +41,8 @@ class Dispatcher:
     Args:
         guard: For a user's function: checks each trace for tracers that escape.
         lock: Held while a call is traced and compiled.
-        pins_nothing: The function is a static argument's, which dies when the user drops it. So
-            no trace is kept whose derivative rules might refer to it.
+        weak_statics: Its static arguments must die when the user drops them, so no trace is kept
+            whose derivative rules might refer to them.
     """
 
     def __init__(
@@ -51,9 +51,9 @@ class Dispatcher:
         guard: EscapeGuard | None = None,
         *,
         lock: contextlib.AbstractContextManager[Any] | None = None,
-        pins_nothing: bool = False,
+        weak_statics: bool = False,
     ) -> None:
-        self._policy, self._guard, self._pins_nothing = policy, guard, pins_nothing
+        self._policy, self._guard, self._weak_statics = policy, guard, weak_statics
         self._lock = lock or contextlib.nullcontext()
         self.clear()
         if policy.shares:
@@ -101,32 +101,28 @@ class Dispatcher:
         with self._lock, unguarded():
             signature, leaves = self._signature(fn, args, kwargs)
             known = self._known.get(signature)
-            if known is not None and known.jitted is not None:
+            holder = known and (known.retraced or known)
+            if holder is not None and holder.jitted is not None:
                 with contextlib.suppress(Miss):
-                    return sharing_its_compile(known, known.jitted.trace(*args, **kwargs), leaves)
+                    return sharing_its_compile(holder, holder.jitted.trace(*args, **kwargs), leaves)
 
             def specialize(fn: Call) -> tuple[Specialization, jax.stages.Traced]:
                 staged = Staged(fn, args, kwargs, self._policy.options)
                 return Specialization(staged, signature, self._policy), staged.traced
 
             new, traced = self._guarded(fn, specialize)
-            if known is not None and known.call is not miss:
+            if known is None:
+                self._remember(new)
+            elif not new.captures_tracers:
+                known.retraced = new
                 new.choose(leaves)  # So that compiling it finds the program that has run.
-            self._remember(new)
             return sharing_its_compile(new, traced, leaves)
 
     def _call_slowly(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
         if jit_is_disabled():
             return fn(*args, **kwargs)
         with self._lock, unguarded():
-            signature, leaves = self._signature(fn, args, kwargs)
-            chosen = self._known.get(signature)
-            call = chosen.choose(leaves) if chosen else None
-            if chosen is None or call is None:
-                specialize = functools.partial(self._specialize, signature, leaves, args, kwargs)
-                chosen, call = self._guarded(fn, specialize)
-            chosen.outlines.add(_outline(leaves))
-            self._remember(chosen)
+            chosen, call = self._choose(fn, args, kwargs)
             try:
                 return call(*args, **kwargs)
             except Miss:
@@ -135,10 +131,27 @@ class Dispatcher:
                 is_dead = isinstance(error, jax.errors.UnexpectedTracerError)
                 if is_dead and chosen.captures_tracers and self._guard is not None:
                     self._guard.explain(fn, error, chosen.captured)
-                if not chosen.may_retry(leaves):
+                if not chosen.may_retry(jax.tree.leaves((args, kwargs))):
                     raise
                 failure = repr(error)
             return self._call_as_jax(fn, args, kwargs, chosen, failure)
+
+    def _choose(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Specialization, Call]:
+        """The specialization for a call, traced now if need be, and what to call."""
+        signature, leaves = self._signature(fn, args, kwargs)
+        known = self._known.get(signature)
+        if known is None or (call := known.choose(leaves)) is None:
+            if known and known.retraced and (call := known.retraced.choose(leaves)):
+                return known.retraced, call
+            specialize = functools.partial(self._specialize, signature, leaves, args, kwargs)
+            new, call = self._guarded(fn, specialize)
+            if known is not None and known.program is not None:  # It only lacks the user's rules.
+                known.retraced = None if new.captures_tracers else new
+                return new, call
+            known = new
+        known.outlines.add(_outline(leaves))
+        self._remember(known)
+        return known, call
 
     def _call_as_jax(
         self, fn: Call, args: Args, kwargs: Kwargs, failed: Specialization, failure: str | None
@@ -175,10 +188,10 @@ class Dispatcher:
             Staged(fn, args, kwargs, self._policy.options), signature, self._policy
         )
         call = new.choose(leaves) or miss
-        # One trace is kept for each program, so that a sweep of rebuilt models stays flat. It is
+        # One trace is kept for each program, so that rebuilt models do not pile them up. It is
         # dropped before the guard looks, which is cheapest when nothing is left.
         is_repeat = any(other.program is new.program for other in self.specializations())
-        if not self._policy.like_jax or is_repeat or (new.lacks_rules and self._pins_nothing):
+        if not self._policy.like_jax or is_repeat or (new.lacks_rules and self._weak_statics):
             new.forget_trace()
         return new, call
 

@@ -16,7 +16,7 @@ from safetrain._compile.programs import Program
 from safetrain._compile.signature import Miss, Signature, is_builtin
 from safetrain._compile.staging import Staged
 from safetrain._jax.intercept import untransformed
-from safetrain._jax.jaxprs import donated_leaves
+from safetrain._jax.jaxprs import AnyJaxpr, donated_leaves, swap_consts
 from safetrain._jax.traces import is_staging
 
 Call = Callable[..., Any]
@@ -56,6 +56,8 @@ class Specialization:
 
     Attributes:
         jitted: JAX's own function for this trace, until `forget_trace`.
+        retraced: After that, a later trace, for `lower` and for the user's rules. It does not take
+            this one's place, since the function may by then compute something else.
         captured: The arrays that the function closed over, or our copies of them.
         is_shared: Its program is the cache's.
         uses_jax: Calls go to `jitted`, and not to a program of ours.
@@ -67,6 +69,8 @@ class Specialization:
     def __init__(self, staged: Staged, signature: Signature, policy: Policy) -> None:
         self.signature, self._policy = signature, policy
         self.jitted: jax.stages.Wrapped | None = staged.jitted
+        self.retraced: Specialization | None = None
+        self._trace: AnyJaxpr | None = staged.traced.jaxpr
         self.call: Call = miss
         self.call_on_leaves: Call | None = None
         self.outlines: set[Any] = set()
@@ -105,7 +109,7 @@ class Specialization:
             return self._wrap_program()[0]
         if self.call is miss:
             if self._policy.like_jax:
-                self.captured = as_constants(self.captured)
+                self._fix_constants()
             else:
                 self.captured = without_copies(self.captured, leaves, self._donated)
             self.call, self.call_on_leaves = self._wrap_program()
@@ -120,7 +124,7 @@ class Specialization:
     def forget_trace(self) -> None:
         """Keep the program alone, if calls need nothing else."""
         if self._staged is None and not self.uses_jax:
-            self.jitted = None
+            self.jitted = self._trace = None
 
     def may_retry(self, leaves: list[Any]) -> bool:
         """Whether a failed call was ours to fail, and can be made again without harm."""
@@ -132,6 +136,12 @@ class Specialization:
             return None
         args, kwargs = self._convention.arguments(self.captured, leaves)
         return self.program.jitted.lower(*args, **kwargs), self.captured
+
+    def _fix_constants(self) -> None:
+        copies = as_constants(self.captured)
+        if self._trace is not None:  # So that it can be lowered after the originals are donated.
+            swap_consts(self._trace, dict(zip(map(id, self.captured), copies, strict=True)))
+        self.captured = copies
 
     def _find_program(self) -> None:
         staged, found = self._staged, self._fingerprint

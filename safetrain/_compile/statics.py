@@ -18,6 +18,7 @@ from safetrain._compile.table import Table
 from safetrain._guard.guard import EscapeGuard
 from safetrain._guard.holders import Arguments
 from safetrain._guard.wrapping import named_like
+from safetrain._jax.settings import jit_is_disabled
 from safetrain.errors import InvalidArgumentError
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -44,6 +45,8 @@ class StaticDispatcher:
 
     def bind(self, fn: Call) -> Call:
         def call(*args: Any, **kwargs: Any) -> Any:
+            if jit_is_disabled():
+                return fn(*args, **kwargs)
             dispatcher, closed, dynamic = self._split(fn, args, kwargs)
             return dispatcher.bind(closed)(*dynamic, **kwargs)
 
@@ -81,7 +84,7 @@ class StaticDispatcher:
                 f"{_names(fn, statics)} raised {error!r}. Make its __eq__ return a bool."
             ) from error
         if dispatcher is None:
-            dispatcher = Dispatcher(self._policy, self._guard, pins_nothing=bool(owners))
+            dispatcher = Dispatcher(self._policy, self._guard, weak_statics=bool(owners))
             self._table.add(key, dispatcher, owners)
         return dispatcher, _WithStatics(fn, statics), dynamic
 
@@ -130,35 +133,42 @@ def _names(fn: Call, statics: dict[Place, Any]) -> str:
 
 
 def _key(value: Any, owners: list[Any]) -> Hashable:
-    """The key of `value`. Appends to `owners` each object whose death ends the key's use.
-
-    Tuples and dataclasses are taken apart, so that an equal one built for each call still hits.
-    """
+    """The key of `value`. Appends to `owners` each object whose death ends the key's use."""
     kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
-    if kind.__eq__ is tuple.__eq__:
-        return kind, *[_key(item, owners) for item in value]
     # The hash is taken on every call, as JAX takes it: a mutable object may have changed it.
     digest = hash(value)
     if kind.__eq__ is not object.__eq__:
-        if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
-            owners.append(value.__self__)
-            return Identity(value.__self__), _key(value.__func__, owners)
-        if _compares_fields(kind):
-            fields = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
-            if all(isinstance(field, Hashable) for field in fields):
-                return kind, digest, *[_key(field, owners) for field in fields]
-        if kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib"):
-            return kind, value
-        if kind.__name__ == "FrozenDict":
-            return kind, frozenset((name, _key(v, owners)) for name, v in value.items())
-        if _holds_only_plain_data(value):
+        try:
+            parts = _parts_key(value, owners)
+        except (TypeError, RecursionError):  # Its own hash leaves out a part that has none.
+            parts = None
+        if parts is not None:
+            return kind, digest, parts
+        is_a_value = kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib")
+        if is_a_value or _holds_only_plain_data(value):
             return kind, digest, value
     if not kind.__weakrefoffset__:
         return kind, digest, value
     owners.append(value)
     return kind, digest, weakref.ref(value)
+
+
+def _parts_key(value: Any, owners: list[Any]) -> Hashable | None:
+    """Take a container apart, so that an equal one built for each call still hits."""
+    kind: Any = type(value)
+    if kind.__eq__ is tuple.__eq__:
+        return tuple([_key(item, owners) for item in value])
+    if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
+        owners.append(value.__self__)
+        return Identity(value.__self__), _key(value.__func__, owners)
+    if _compares_fields(kind):
+        names = [field.name for field in dataclasses.fields(value) if field.compare]
+        return tuple([_key(getattr(value, name), owners) for name in names])
+    if kind.__name__ == "FrozenDict":
+        return frozenset((name, _key(item, owners)) for name, item in value.items())
+    return None
 
 
 def _compares_fields(kind: type) -> bool:
@@ -170,4 +180,8 @@ def _compares_fields(kind: type) -> bool:
 def _holds_only_plain_data(value: object) -> bool:
     """Such an object costs nothing to keep, and then an equal one finds its trace."""
     has_slots = bool(getattr(value, "__slots__", ()))
-    return not has_slots and all(map(is_plain, getattr(value, "__dict__", {}).values()))
+    return not has_slots and _is_plain_tuple(tuple(getattr(value, "__dict__", {}).values()))
+
+
+def _is_plain_tuple(value: object) -> bool:
+    return type(value) is tuple and all(is_plain(x) or _is_plain_tuple(x) for x in value)

@@ -71,6 +71,12 @@ def consts_as_arguments(closed: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     return Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high), consts
 
 
+def swap_consts(closed: AnyJaxpr, new_by_id: dict[int, Any]) -> None:
+    """Give `closed`, which must be ours alone, equal constants in place of its own."""
+    consts: Any = getattr(closed, "consts", [])
+    consts[:] = [new_by_id.get(id(const), const) for const in consts]
+
+
 def captured_tracers(traced: jax.stages.Traced) -> list[Any]:
     """What `jit` made leading arguments of, which it does to all constants if one is a tracer."""
     return list(traced._consts)

@@ -9,7 +9,7 @@ import flax.linen as nn
 from safetrain.errors import InvalidArgumentError
 
 
-def _ties(sequential: Any) -> tuple[int, ...]:
+def _ties(sequential: nn.Sequential) -> tuple[int, ...]:
     """Each use of a module among the layers, at any depth, as the number of its first use."""
     numbers: dict[object, int] = {}
     uses = []
@@ -30,20 +30,18 @@ def _ties(sequential: Any) -> tuple[int, ...]:
     return tuple(uses)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class _ComparesTies:
-    """Puts the ties into the `==` and `hash` that Linen writes for `Sequential` and its subclasses.
+def _compare_ties_too(kind: type) -> None:
+    """Linen writes each module class an `==` that compares its fields one by one."""
+    same_fields: Any = kind.__eq__
 
-    It is a base class, because Linen leaves a module's own computed fields out of them.
-    """
+    def __eq__(self: Any, other: Any) -> Any:
+        verdict = same_fields(self, other)
+        return _ties(self) == _ties(other) if verdict is True else verdict
 
-    _ties: tuple[int, ...] = dataclasses.field(init=False, repr=False)
-
-
-_ComparesTies._ties = property(_ties)  # type: ignore[assignment]
+    setattr(kind, "__eq__", __eq__)  # noqa: B010
 
 
-class Sequential(nn.Sequential, _ComparesTies):
+class Sequential(nn.Sequential):
     """`flax.linen.Sequential`, hashable and equal by value even when it is given a list.
 
     A layer's tuple result is spread over the next layer's arguments, and a dict over its keywords.
@@ -60,6 +58,10 @@ class Sequential(nn.Sequential, _ComparesTies):
     """
 
     layers: Sequence[Callable[..., Any]]
+
+    def __init_subclass__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init_subclass__(*args, **kwargs)
+        _compare_ties_too(cls)
 
     def __post_init__(self) -> None:
         if type(self.layers) is not tuple:
@@ -93,3 +95,6 @@ class Sequential(nn.Sequential, _ComparesTies):
             else:
                 args, kwargs = result if isinstance(result, tuple) else (result,), {}
         return result
+
+
+_compare_ties_too(Sequential)

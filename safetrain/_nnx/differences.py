@@ -4,6 +4,8 @@ One loop runs one block's code. Only a trace can show that the others compute th
 attributes are kept, and each call traces every version of the block.
 """
 
+import gc
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +44,7 @@ class Difference(NamedTuple):
 def find_differences(blocks: Sequence[nnx.Module]) -> tuple[Difference, ...]:
     """The attributes that take a trace to compare. Any other difference is refused now."""
     attributes = [dict(_static_attributes(block)) for block in blocks]
+    _refuse_references_to(blocks, attributes)
     for i, own in enumerate(attributes):
         if own.keys() != attributes[0].keys():
             raise _refusal(i, "has other attributes or submodules")
@@ -61,17 +64,39 @@ def find_differences(blocks: Sequence[nnx.Module]) -> tuple[Difference, ...]:
             set_attributes(block, differences, 0)
         graphs.append(nnx.graphdef(block))
         if graphs[i] != graphs[0]:
-            raise _refusal(i, "is built differently")
+            raise _refusal(i, "is built differently, or its variables have other metadata or hooks")
     return tuple(differences)
+
+
+def _refuse_references_to(blocks: Sequence[nnx.Module], attributes: list[dict[Place, Any]]) -> None:
+    """A function that closes over its block would go on using that, and not the stacked copy."""
+    nodes = (node for block in blocks for _, node in nnx.iter_graph(block))
+    originals = {id(node) for node in nodes if isinstance(node, nnx.Pytree | nnx.Variable)}
+    seen = set()
+    for i, own in enumerate(attributes):
+        for place, value in own.items():
+            pending = [value]
+            while pending:
+                item = pending.pop()
+                if id(item) in originals:
+                    raise InvalidArgumentError(
+                        f"block {i}'s {place} refers to the block itself. Repeat runs a stacked "
+                        "copy, whose training and mode that function would never see. Make it a "
+                        "method of the block, or have it close over plain values."
+                    )
+                if id(item) in seen or isinstance(item, type | types.ModuleType):
+                    continue
+                seen.add(id(item))
+                if isinstance(item, types.FunctionType):  # Not its globals, which lead everywhere.
+                    pending += item.__closure__, item.__defaults__, item.__kwdefaults__
+                else:
+                    pending += filter(gc.is_tracked, gc.get_referents(item))
 
 
 def still_different(block: nnx.Module, differences: Sequence[Difference]) -> list[Difference]:
     """Leave out the attributes that have since been set on `block`, and so for every layer."""
     now = dict(_static_attributes(block)) if differences else {}
-    # `nnx.jit` may hand back an equal copy of a static attribute.
-    return [
-        d for d in differences if d.place in now and _is_same_or_equal(now[d.place], d.values[0])
-    ]
+    return [d for d in differences if d.place in now and _is_same(now[d.place], d.values[0])]
 
 
 def set_attributes(block: nnx.Module, differences: Sequence[Difference], layer: int) -> None:
@@ -157,10 +182,6 @@ def _is_same(a: Any, b: Any) -> bool:
     if type(a) in (tuple, list) and type(a) is type(b):
         return len(a) == len(b) and all(map(_is_same, a, b))
     return is_plain(a) and is_plain(b) and plain_key(a) == plain_key(b)
-
-
-def _is_same_or_equal(a: Any, b: Any) -> bool:
-    return _is_same(a, b) or bool(a == b)
 
 
 def _is_same_array(a: Any, b: Any) -> bool:

@@ -65,9 +65,9 @@ class Repeat(nnx.Module):
                 "built module cannot be initialised again: "
                 "Repeat(lambda rngs: Block(rngs=rngs), n, rngs=nnx.Rngs(0))."
             )
-        state = stack_trees([nnx.state(each) for each in blocks])
         if found := differences.find_differences(blocks):
             self._differences = nnx.static(found)
+        state = stack_trees([nnx.state(each) for each in blocks])
         self.block = nnx.merge(nnx.graphdef(blocks[0]), NnxNaming(axis_name).add_axis(state))
         self.n, self.remat = n, remat
         self.return_layers, self.axis_name = return_layers, axis_name

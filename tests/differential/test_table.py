@@ -1,5 +1,6 @@
 """Ordinary programs, each run on upstream and on ours. Add one for each new fast path or cache."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -165,6 +166,14 @@ def captured_and_then_donated(lib, see, size):
         see(lambda: first_use(f))
         see(lambda: lib.jit(lambda w: w - 1, donate_argnums=0)(w), w)
         see(lambda: f(1.0))
+        if size < SIZES[-1]:
+            see(lambda: f.lower(1.0).compile()(1.0))
+
+
+@program()
+def captured_from_host_memory(lib, see):
+    w = jax.device_put(ones(), ones().sharding.with_memory_kind("pinned_host"))
+    see(lambda: (lib.jit(lambda x: w + x)(w), str(jax.typeof(lib.jit(lambda: w)()))))
 
 
 @program(size=SIZES)
@@ -178,7 +187,8 @@ def numpy_arrays_changed_between_functions(lib, see, size):
     first = [lib.jit(fn) for fn in functions(table)]
     see(lambda: [f(1.0) for f in first])
     table[...] = 3
-    see(lambda: [f(1.0) for f in first])
+    if size < SIZES[-1]:  # Whether JAX sees a large one change depends on its alignment.
+        see(lambda: [f(1.0) for f in first])
     for value in (table, np.full_like(table, 2)):  # The second shares the first's programs.
         see(lambda: [jax.value_and_grad(lib.jit(fn))(1.0) for fn in functions(value)])
 
@@ -195,6 +205,36 @@ def a_living_function_keeps_its_trace(lib, see):
     see(lambda: f(jnp.ones(2)))
     f.clear_cache()
     see(lambda: f(1.0))
+
+
+@program(use=[lambda f, box: f.eval_shape(box), lambda f, box: jax.grad(f)(box)])
+def tracing_again_leaves_the_calls_alone(lib, see, use):
+    config = types.SimpleNamespace(scale=1.0, slope=2.0)
+    g = with_slope(config)
+    f, boxes = lib.jit(lambda box: g(box.value) * config.scale), [Box(1.0, "a"), Box(1.0, "b")]
+    see(lambda: [f(box) for box in boxes])
+    config.scale = 3.0
+    use(f, boxes[1])
+    see(lambda: [f(box) for box in boxes])
+
+
+@program()
+def static_arguments_with_a_hash_of_their_own(lib, see):
+    class Named(collections.namedtuple("Named", "scale sizes")):
+        __hash__ = lambda self: hash(self.scale)
+
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Node:
+        scale: int
+        extra: object = dataclasses.field(default=None, hash=False)
+
+    cycle = Node(4)
+    cycle.extra = cycle
+    f = lib.jit(lambda x, static: x * static.scale, static_argnums=1)
+    for static in (Named(2, [1]), Node(3, ([],)), cycle) * 2:
+        see(lambda: f(1.0, static))
+    with jax.disable_jit():
+        see(lambda: lib.jit(len, static_argnums=0)([1, 2]))
 
 
 @program(

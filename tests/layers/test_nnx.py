@@ -123,6 +123,28 @@ def test_functions_in_a_plain_list_beside_modules(make):
         Repeat(blocks[1:], 2)(X)
 
 
+@pytest.mark.parametrize("make", [lambda m: lambda x: m.layers.layers[0](x), lambda m: m.__call__])
+def test_a_function_that_refers_to_its_own_block_is_refused(make):
+    blocks = [Acting(nnx.relu), Acting(nnx.relu)]
+    for block in blocks:
+        block.shortcut = make(block)
+    with pytest.raises(ValueError, match="block 0's shortcut refers to the block itself"):
+        Repeat(blocks, 2)
+
+
+def test_setting_an_attribute_to_an_equal_object_reaches_every_layer():
+    class Scaled(nnx.Module):
+        def __init__(self):
+            self.scale = Scale(1.0)
+
+        def __call__(self, x):
+            return self.scale(x)
+
+    deep = Repeat([Scaled(), Scaled()], 2)
+    deep.set_attributes(scale=Scale(3.0))
+    assert_same(deep(X), X * 9)
+
+
 def test_a_change_after_the_first_call_is_refused_too():
     scales = [[2.0], [2.0]]
     deep = Repeat([Acting(lambda x, by=by: x * by[0]) for by in scales], 2)
@@ -148,5 +170,7 @@ def test_rngs_reach_only_a_block_that_asks_and_may_be_returned():
 def test_errors():
     with pytest.raises(TypeError, match="lambda rngs"):
         Repeat(Block(nnx.Rngs(0)), 2)
+    with pytest.raises(ValueError, match="hooks"):
+        Repeat([nnx.Dict(w=nnx.Param(X, on_get_value=lambda _, v: v)) for _ in range(2)], 2)
     with pytest.raises(ValueError, match="block 1 differs"):
         Repeat([nnx.Dropout(rate) for rate in (0.1, 0.2)], 2)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -52,6 +54,7 @@ def test_same_as_flax(name):
 def test_equal_by_value():
     make = lambda width: Sequential([nn.Dense(width), nn.relu])
     assert len({make(2), make(2), make(3)}) == 2
+    assert [f.name for f in dataclasses.fields(Sequential)] == ["layers", "parent", "name"]
 
 
 @pytest.mark.parametrize("kind", [Sequential, nn.remat(Sequential)])
