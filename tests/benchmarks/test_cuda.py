@@ -22,6 +22,9 @@ def test_lowers_for_cuda(name, monkeypatch):
         def __init__(self, fn, **options):
             self.jitted, self.done = real_jit(fn, **options), False
 
+        def __getattr__(self, name):
+            return getattr(self.jitted, name)
+
         def export(self, *args, **kwargs):
             if not self.done and not is_staging():
                 exported = jax.export.export(self.jitted, platforms=["cuda"])(*args, **kwargs)

@@ -28,7 +28,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize(
-    "order", itertools.permutations(["call", "lower", "compile"]), ids="-".join
+    "order", [*itertools.permutations(["call", "lower", "compile"])], ids="-".join
 )
 def test_one_trace_and_one_compile_in_any_order(name, order):
     fn, options, make = CALLS[name]

@@ -167,6 +167,7 @@ def test_rngs_reach_only_a_block_that_asks_and_may_be_returned():
     assert returned.default.count[...] == rngs.default.count[...] == 2
 
 
+@pytest.mark.filterwarnings("ignore:Variable hooks")
 def test_errors():
     with pytest.raises(TypeError, match="lambda rngs"):
         Repeat(Block(nnx.Rngs(0)), 2)
