@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from safetrain._layers.stacking import stack_layers, unstack_layers
     from safetrain._optimizers.compile_once import compile_once
     from safetrain._optimizers.radam import radam, scale_by_radam
+    from safetrain._training.checkpoints.loading import load_checkpoint
     from safetrain._training.fit import fit
     from safetrain._training.result import FitResult
     from safetrain._training.state import TrainState
@@ -54,6 +55,7 @@ __all__ = [
     "inference",
     "jit",
     "lax",
+    "load_checkpoint",
     "nnx",
     "optax",
     "radam",
@@ -73,6 +75,7 @@ _LAZY = {
     "_layers.stacking": ("stack_layers", "unstack_layers"),
     "_optimizers.compile_once": ("compile_once",),
     "_optimizers.radam": ("radam", "scale_by_radam"),
+    "_training.checkpoints.loading": ("load_checkpoint",),
     "_training.fit": ("fit",),
     "_training.result": ("FitResult",),
     "_training.state": ("TrainState",),

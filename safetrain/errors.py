@@ -75,7 +75,7 @@ class ClosedError(SafetrainError, RuntimeError):
 
 
 class CheckpointError(SafetrainError, ValueError):
-    """A checkpoint does not belong to this run, or cannot be read. It is left as it was.
+    """A checkpoint is of another run, or cannot be read or written. What is there is kept.
 
     Examples:
         >>> import tempfile, numpy as np, safetrain

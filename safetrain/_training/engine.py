@@ -12,11 +12,13 @@ import numpy as np
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.specialization import Policy
 from safetrain._compile.staging import Staged
-from safetrain._guard.guard import EscapeGuard
 from safetrain._jax.convolution import with_loop_convolutions
-from safetrain._training.batches import Chunk
-from safetrain._training.objective import Carry, Objective
-from safetrain._training.placement import Placement
+from safetrain._training.chunks import Chunk, Grouping
+from safetrain._training.device_state import DeviceState
+from safetrain._training.model import Numbered
+from safetrain._training.objective import Carry, FrozenArraysChange, Objective, Report
+from safetrain._training.placement import Placement, in_device_memory
+from safetrain.errors import InvalidArgumentError
 
 # A small model saves dispatches by grouping steps. On the CPU a large one saves allocating its
 # temporaries, and groups few, since a dispatch cannot be interrupted.
@@ -25,58 +27,88 @@ _STEPS_IF_SMALL, _STEPS_IF_LARGE = 64, 8
 
 
 class Engine:
-    """Owns a fit's arrays and programs.
+    """Owns a fit's programs, and advances its state.
 
     Attributes:
-        carry: The current state. After a step that was not finite, the state before it.
-        healthy: False once a step was not finite. Later steps, already sent, then do nothing.
+        healthy: False once a step was not finite. `state` is then the one before that step, since
+            later steps, already sent, do nothing.
     """
 
-    def __init__(self, objective: Objective, placement: Placement, carry: Carry, ahead: int):
-        self.carry, self.healthy = carry, True
-        small = sum(x.nbytes for x in jax.tree.leaves(carry.trainable)) <= _SMALL_MODEL_BYTES
-        self.most_steps = _STEPS_IF_SMALL if small else _STEPS_IF_LARGE
-        self._placement, self._ahead = placement, ahead
+    def __init__(
+        self, objective: Objective, placement: Placement, state: DeviceState, ahead: int
+    ) -> None:
+        self._objective, self._placement, self._state = objective, placement, state
+        self._ahead, self.healthy = ahead, True
+        carry = state.carry
+        with placement.active():
+            trainable = list(map(in_device_memory, carry.trainable))
+            absorbs = objective.optimizer.absorbs_nans(trainable, carry.opt_state)
+        objective.checks_gradients = not absorbs
+        size = sum(x.nbytes for x in (*state.carried().values(), *state.frozen.values()))
+        most = _STEPS_IF_SMALL if size <= _SMALL_MODEL_BYTES else _STEPS_IF_LARGE
+        self.grouping = Grouping(most, fills=_control_flow_stalls(carry.step))
         self._ok = placement.copy_in(np.True_)
-        training: dict[str, Any] = {"donate_argnums": (0, 1)}
-        evaluation = {}
-        if placement.mesh is not None:
-            whole = self._ok.sharding
-            training["out_shardings"] = jax.tree.map(lambda x: x.sharding, carry), whole, whole
-            evaluation["out_shardings"] = whole
-        branch = not _control_flow_stalls(carry.step)
-        self._dispatchers = [Dispatcher(Policy(x), EscapeGuard()) for x in (training, evaluation)]
-        self._train = self._dispatchers[0].bind(_named(_train, objective, branch))
-        self._evaluate = self._dispatchers[1].bind(_named(_evaluate, objective))
+        self._structure = None
 
-    def train(self, chunks: Iterable[Chunk]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        """For each chunk, its examples a step and the metrics of each step that succeeded."""
+    def train(self, chunks: Iterable[Chunk]) -> Iterator[Report]:
+        """For each chunk, a report with one value for each step that succeeded."""
+        state = self._state
 
         def send(chunk: Chunk) -> Any:
             groups = self._placement.batches(chunk.groups)
-            self.carry, self._ok, report = self._train(
-                self.carry, self._ok, groups, np.int32(chunk.steps)
-            )
-            return report
+            while True:
+                self._bind()
+                try:
+                    state.leaves, self._ok, outcome = self._train(
+                        state.leaves, self._ok, state.frozen, groups, np.uint32(chunk.steps)
+                    )
+                except FrozenArraysChange as change:
+                    state.thaw(change.numbers)
+                else:
+                    return outcome
 
-        for steps, examples, (done, metrics) in self._pipeline(send, chunks):
+        for steps, examples, (done, report) in self._pipeline(send, chunks):
             self.healthy = bool(done == steps)
-            yield examples, {name: values[:done] for name, values in metrics.items()}
+            _check_weights(report, min(int(done) + 1, steps), "data")
+            yield _first_steps(report, int(done), examples)
             if not self.healthy:
                 return
 
-    def evaluate(self, chunks: Iterable[Chunk]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-        index = 0
+    def evaluate(self, chunks: Iterable[Chunk]) -> Iterator[Report]:
+        """A report for each chunk, which is one batch."""
+        self._bind()
+        state, index = self._state, 0
 
         def send(chunk: Chunk) -> Any:
             nonlocal index
             index += 1
-            return self._evaluate(
-                self.carry, self._placement.batches(chunk.groups), np.int32(index)
-            )
+            groups = self._placement.batches(chunk.groups)
+            return self._evaluate(state.leaves, state.frozen, groups, np.int32(index))
 
-        for _, examples, metrics in self._pipeline(send, chunks):
-            yield examples, metrics
+        for _, examples, report in self._pipeline(send, chunks):
+            _check_weights(report, 1, "validation_data")
+            yield _first_steps(report, 1, examples)
+
+    def _bind(self) -> None:
+        """Make the two functions, for the present structure of the carry."""
+        state, objective = self._state, self._objective
+        if self._structure is state.structure:
+            return
+        self._structure = state.structure
+        training: dict[str, Any] = {"donate_argnums": (0, 1)}
+        evaluation = {}
+        if self._placement.mesh is not None:
+            whole = self._ok.sharding
+            training["out_shardings"] = [x.sharding for x in state.leaves], whole, whole
+            evaluation["out_shardings"] = whole
+
+        def bind(options: dict[str, Any], fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+            bound = functools.partial(fn, objective, state.structure, *args)
+            vars(bound).update(__name__=objective.loss.name, __qualname__=objective.loss.name)
+            return Dispatcher(Policy(options)).bind(bound)
+
+        self._train = bind(training, _train, not self.grouping.fills)
+        self._evaluate = bind(evaluation, _evaluate)
 
     def _pipeline(self, send: Callable[[Chunk], Any], chunks: Iterable[Chunk]) -> Iterator[Any]:
         waiting: collections.deque[Any] = collections.deque()
@@ -89,12 +121,10 @@ class Engine:
             yield _fetch(*waiting.popleft())
 
     def release(self) -> None:
-        """Free every array, whatever still refers to it."""
-        for array in jax.tree.leaves((self.carry, self._ok)):
-            if not array.is_deleted():
-                array.delete()
-        for dispatcher in self._dispatchers:
-            dispatcher.clear()
+        """Let go of the programs, and of the arrays that the user's functions captured."""
+        if not self._ok.is_deleted():
+            self._ok.delete()
+        vars(self).clear()
 
 
 def _control_flow_stalls(array: jax.Array) -> bool:
@@ -102,48 +132,77 @@ def _control_flow_stalls(array: jax.Array) -> bool:
     return any(device.platform == "gpu" for device in array.devices())
 
 
-def _fetch(steps: int, examples: int, report: Any) -> Any:
-    return steps, examples, jax.tree.map(np.array, report)
+def _fetch(steps: int, examples: int, outcome: Any) -> Any:
+    return steps, examples, jax.tree.map(np.array, outcome)
 
 
-def _named(fn: Callable[..., Any], objective: Objective, *args: Any) -> Callable[..., Any]:
-    """`fn` for `objective`, under the name of the user's loss, which errors should mention."""
-    bound = functools.partial(fn, objective, *args)
-    name = getattr(objective.loss_fn, "__name__", "loss_fn")
-    vars(bound).update(__name__=name, __qualname__=name)
-    return bound
+def _first_steps(report: Report, steps: int, examples: int) -> Report:
+    weights = np.full(steps, examples) if report.weight is None else report.weight[:steps]
+    return Report({name: values[:steps] for name, values in report.metrics.items()}, weights)
+
+
+def _check_weights(report: Report, steps: int, data: str) -> None:
+    if report.weight is not None and np.isnan(report.weight[:steps]).any():
+        raise InvalidArgumentError(
+            f"weight_fn gave a batch of {data} a negative or non-finite weight. Return the number "
+            "of items that the batch's loss is a mean over."
+        )
 
 
 def _train(
-    objective: Objective, branch: bool, carry: Carry, ok: Any, groups: list[Any], steps: Any
+    objective: Objective,
+    structure: Any,
+    branch: bool,
+    leaves: list[Any],
+    ok: Any,
+    frozen: Numbered,
+    groups: list[Any],
+    steps: Any,
 ) -> Any:
-    step = functools.partial(objective.step, branch=branch)
-
-    def window_at(i: Any) -> list[Any]:
-        return jax.tree.map(lambda x: x[i], groups)
-
+    """Take the steps of one chunk. Without `branch`, no control flow depends on a value."""
+    start: Carry = structure.unflatten(leaves)
     capacity = len(jax.tree.leaves(groups)[0])
+
+    def step(state: tuple[Carry, Any], window: list[Any]) -> Any:
+        carry, report, ok = objective.step(state[0], frozen, window, state[1], branch)
+        return (carry, ok), report
 
     def run() -> Any:
         if capacity == 1:
-            new, metrics, still_ok = step(carry, window_at(0), ok)
-            return new, still_ok, jax.tree.map(lambda x: x[None], metrics)
-        # Traced once, outside the loop, because the loop must be given its metrics' names.
-        once = Staged(step, (carry, window_at(0), ok))
-        names = list(once.out_tree.unflatten(once.jaxpr.outvars)[1])
+            state, report = step((start, ok), _at(groups, 0))
+            return state, jax.tree.map(lambda x: x[None], report)
+        if not branch:
+            return jax.lax.scan(step, (start, ok), groups)
+        # Traced outside the loop, because the loop must be given the names of its metrics.
+        once = Staged(step, ((start, ok), _at(groups, 0)))
+        outline = once.out_tree.unflatten(once.jaxpr.outvars)[1]
 
-        def body(state: Any) -> Any:
-            i, carry, ok, table = state
-            carry, metrics, ok = once.evaluate(carry, window_at(i), ok)
-            return i + 1, carry, ok, {name: table[name].at[i].set(metrics[name]) for name in names}
+        def body(looping: Any) -> Any:
+            i, state, table = looping
+            state, report = once.evaluate(state, _at(groups, i))
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+            return i + 1, state, jax.tree.map(write, table, report)
 
-        start = jnp.int32(0), carry, ok, {name: jnp.zeros(capacity) for name in names}
-        return jax.lax.while_loop(lambda state: (state[0] < steps) & state[2], body, start)[1:]
+        table = jax.tree.map(lambda _: jnp.zeros(capacity), outline)
+        first = np.uint32(0), (start, ok), table
+        return jax.lax.while_loop(lambda x: (x[0] < steps) & x[1][1], body, first)[1:]
 
-    new, still_ok, metrics = with_loop_convolutions(run)
-    return new, still_ok, (new.step - carry.step, metrics)
+    (carry, still_ok), report = with_loop_convolutions(run)
+    return jax.tree.leaves(carry), still_ok, (carry.step - start.step, report)
 
 
-def _evaluate(objective: Objective, carry: Carry, groups: list[Any], index: Any) -> Any:
-    metrics = objective.evaluate(carry, jax.tree.map(lambda x: x[0], groups), index)
-    return jax.tree.map(lambda x: x[None], metrics)
+def _evaluate(
+    objective: Objective,
+    structure: Any,
+    leaves: list[Any],
+    frozen: Numbered,
+    groups: list[Any],
+    index: Any,
+) -> Report:
+    report = objective.evaluate(structure.unflatten(leaves), frozen, _at(groups, 0), index)
+    return jax.tree.map(lambda x: x[None], report)
+
+
+def _at(groups: list[Any], index: Any) -> list[Any]:
+    take = jax.lax.index_in_dim if isinstance(index, int) else jax.lax.dynamic_index_in_dim
+    return jax.tree.map(lambda x: take(x, index, keepdims=False), groups)

@@ -1,25 +1,36 @@
 """`safetrain.fit`."""
 
 import contextlib
+import functools
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from safetrain._support import check_count
-from safetrain._training.batches import Arrays, open_data
-from safetrain._training.checkpoints import Checkpoints
+from safetrain._training.arrays import Arrays
+from safetrain._training.data import Data, open_data, refuse_ambiguous_list
+from safetrain._training.device_state import DeviceState
 from safetrain._training.engine import Engine
-from safetrain._training.model import Model
+from safetrain._training.frames import clear_frames
+from safetrain._training.loader import Loader
+from safetrain._training.model import split_model
 from safetrain._training.objective import Objective, check_functions
+from safetrain._training.outcome import Outcome
 from safetrain._training.placement import Placement
+from safetrain._training.plan import Plan
 from safetrain._training.result import FitResult
 from safetrain._training.run import Run
-from safetrain._training.step import first_carry
 from safetrain.errors import InvalidArgumentError
+
+
+class _Default(int):
+    """A number that the caller did not pass."""
+
+
+_ONE = _Default(1)
 
 
 def fit(
@@ -27,17 +38,24 @@ def fit(
     params: Any,
     tx: Any,
     data: Any,
-    epochs: int = 1,
+    epochs: int = _ONE,
     batch_size: int | None = None,
     shuffle: bool = True,
     *,
+    steps: int | None = None,
+    eval_every: int | None = None,
     seed: int = 0,
+    wrt: Any = None,
+    weight_fn: Callable[[Any], Any] | None = None,
     model_state: Any = None,
+    opt_state: Any = None,
+    keep_opt_state: bool = False,
     validation_data: Any = None,
     patience: int | None = None,
     min_delta: float = 0.0,
     accumulate: int = 1,
     callback: Callable[[int, dict[str, float], Any], Any] | None = None,
+    on_step: Callable[[int, dict[str, float]], Any] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -55,23 +73,34 @@ def fit(
         loss_fn: `loss_fn(params, batch)` returns the batch's mean loss, or `(loss, metrics)` with
             a dict. It is also given `key` (new on each step), `train` (False in validation) and
             `state`, if it has parameters with those names.
-        params: Any pytree, or an NNX module.
+        params: An NNX module, or any pytree, which may hold modules.
         tx: Any Optax optimizer. One that needs `value`, `value_fn` or the like is given it.
         data: A pytree of arrays with one row for each example, or an iterable of batches.
         epochs: The number of passes over `data`, counting those in a checkpoint.
         batch_size: For arrays; by default all rows are one batch. A short last batch is kept.
         shuffle: Whether to visit the rows of arrays in a new order in each epoch.
-        seed: Determines that order, and every `key`.
+        steps: In place of `epochs`, the number of optimizer steps, counting those in a checkpoint.
+            `data` may be endless, and is repeated if it is not.
+        eval_every: Make an entry in the history after every this many steps, not after each epoch.
+        seed: Determines the order of the rows, and every `key`.
+        wrt: What to train: an NNX filter, or a tree of bools that is a prefix of `params`. The
+            other arrays are frozen: the result shares them with `params`.
+        weight_fn: `weight_fn(batch)` returns what the loss is a mean over, such as the number of
+            unmasked tokens. By default, the batch's rows.
         model_state: State that is carried and not trained, such as BatchNorm's. `loss_fn` then
             returns `(loss, new_state)` or `(loss, new_state, metrics)`.
-        validation_data: Like `data`; evaluated after each epoch.
-        patience: Stop after this many epochs without a better validation loss, and return the
-            parameters of the best epoch.
+        opt_state: The optimizer's state to start from, such as an earlier result's.
+        keep_opt_state: Return the optimizer's state too.
+        validation_data: Like `data`; evaluated for each entry in the history.
+        patience: Stop after this many entries without a better validation loss, and return the
+            parameters of the best.
         min_delta: By how much the validation loss must fall to count as better.
         accumulate: How many batches' gradients make one optimizer step.
-        callback: `callback(epoch, metrics, params)`, after each epoch. Return True to stop.
-        checkpoint_dir: Save here after each epoch, and resume from here if there is a checkpoint.
-        checkpoint_every: Also save after every this many steps of an epoch.
+        callback: `callback(index, metrics, params)`, after each entry. Return True to stop.
+        on_step: `on_step(step, metrics)`, for each step in order, counting from 1. It runs a
+            little behind the device, which does not wait for it.
+        checkpoint_dir: Save here after each entry, and resume from here if there is a checkpoint.
+        checkpoint_every: Also save after every this many steps.
         mesh: Split each batch over this mesh. Sharded parameters stay sharded. With several
             processes, each makes the same call with the same data.
         batch_axis: The mesh axis to split over; by default "data", "batch" or the first.
@@ -81,7 +110,7 @@ def fit(
 
     Raises:
         NonFiniteLossError: The loss or its gradient became NaN or infinite.
-        CheckpointError: `checkpoint_dir` belongs to another run.
+        CheckpointError: `checkpoint_dir` belongs to another run, or cannot be used.
 
     Examples:
         >>> import numpy as np, safetrain
@@ -91,84 +120,109 @@ def fit(
         [1.0, 0.25, 0.0625]
     """
     check_functions(loss_fn, tx)
-    check_count("epochs", epochs)
     check_count("accumulate", accumulate)
     check_count("prefetch", prefetch, least=0)
-    _check_dependent("patience", patience, 0, "validation_data", validation_data)
-    _check_dependent("checkpoint_every", checkpoint_every, 1, "checkpoint_dir", checkpoint_dir)
-    if callback is not None and not callable(callback):
-        raise InvalidArgumentError("callback must be a function of (epoch, metrics, params).")
-    training, validation = open_data(data, "data", batch_size, accumulate, epochs), None
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    if weight_fn is not None and not callable(weight_fn):
+        raise InvalidArgumentError("weight_fn must be a function of (batch).")
+    _check_needs("patience", patience, "validation_data", validation_data)
+    _check_needs("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
+    plan = Plan(
+        epochs=None if steps is not None and epochs is _ONE else epochs,
+        steps=steps,
+        eval_every=eval_every,
+        checkpoint_every=checkpoint_every,
+        patience=patience,
+        min_delta=min_delta,
+        callback=callback,
+        on_step=on_step,
+        keep_opt_state=keep_opt_state,
+    )
+    training = open_data(data, "data", batch_size, accumulate, seed if shuffle else None)
+    validation = None
     if validation_data is not None:
-        validation = open_data(validation_data, "validation_data", batch_size, 1, epochs)
-    if batch_size and not isinstance(training, Arrays) and not isinstance(validation, Arrays):
-        raise InvalidArgumentError(
-            "batch_size was given, but data is an iterable that makes its own batches. Leave "
-            "batch_size out, or pass the data as a tuple or dict of arrays."
-        )
-    model = Model(params, model_state)
-    arrays = model.split(params, model_state)
+        validation = open_data(validation_data, "validation_data", batch_size, 1, None)
+    _check_data(training, validation, batch_size, plan)
+    model, arrays = split_model(params, model_state, wrt)
     placement = Placement(arrays, mesh, batch_axis)
     if mesh is not None and batch_size and batch_size % placement.batch_shards:
         raise InvalidArgumentError(
             f"batch_size={batch_size} cannot be split over {placement.batch_shards} devices. "
             "Choose a multiple of that."
         )
-    checkpoints = None
-    if checkpoint_dir is not None:
-        settings = {
-            "seed": int(seed),
-            "shuffle": bool(shuffle),
-            "batch_size": batch_size and int(batch_size),
-            "accumulate": int(accumulate),
-            "the number of examples": training.examples,
-            "validation": validation is not None,
-            "early stopping": patience is not None,
-        }
-        checkpoints = Checkpoints(checkpoint_dir, settings)
 
-    objective, engine, handled = Objective(loss_fn, tx, model), None, sys.exception()
+    objective, handled, checkpoints = (
+        Objective(loss_fn, tx, model, weight_fn),
+        sys.exception(),
+        None,
+    )
     try:
-        engine = Engine(
-            objective, placement, first_carry(objective, arrays, placement, seed), prefetch
-        )
-        run = Run(
-            *(engine, model, placement, arrays, training, validation, epochs),
-            *(seed if shuffle else None, patience, min_delta, callback),
-            *(checkpoints, checkpoint_every),
-        )
-        run.resume()
-        run.train(progress)
-        return run.result(to_host)
+        with contextlib.ExitStack() as stack:
+            state = DeviceState(objective, arrays, placement, seed, opt_state)
+            stack.callback(state.release)
+            if batch_size is None:
+                loss = functools.partial(objective.loss_of, state.carry, state.frozen)
+                refuse_ambiguous_list(data, "data", loss)
+                refuse_ambiguous_list(validation_data, "validation_data", loss)
+            engine = Engine(objective, placement, state, prefetch)
+            stack.callback(engine.release)
+            if checkpoint_dir is not None:
+                # Imported here, because Orbax takes most of a second.
+                from safetrain._training.checkpoints.resuming import Checkpoints, digests_of
+
+                settings = {
+                    "seed": int(seed),
+                    "shuffle": bool(shuffle),
+                    "batch_size": batch_size and int(batch_size),
+                    "accumulate": int(accumulate),
+                    "eval_every": eval_every and int(eval_every),
+                    "validation": validation is not None,
+                    "early stopping": patience is not None,
+                }
+                with placement.active():
+                    digests = digests_of(objective, state, training, validation)
+                checkpoints = Checkpoints(checkpoint_dir, model, arrays, state, settings, digests)
+                stack.callback(checkpoints.directory.wait)
+            run = Run(
+                plan=plan,
+                engine=engine,
+                outcome=Outcome(model, arrays, state, placement),
+                data=training,
+                validation=validation,
+                checkpoints=checkpoints,
+            )
+            run.train(progress)
+            return run.result(to_host)
     except BaseException as error:
-        _clear_frames(error, handled)
+        clear_frames(error, handled)
+        del objective  # It holds the arrays that the user's functions captured.
+        run = checkpoints = None
         raise
-    finally:
-        if engine is not None:
-            engine.release()
 
 
-def _check_dependent(name: str, count: Any, least: int, needs: str, needed: Any) -> None:
-    if count is not None:
-        check_count(name, count, least)
-        if needed is None:
-            raise InvalidArgumentError(f"{name} was given without {needs}. Pass both, or neither.")
+def _check_needs(name: str, value: Any, needs: str, needed: Any) -> None:
+    if value is not None and needed is None:
+        raise InvalidArgumentError(f"{name} was given without {needs}. Pass both, or neither.")
 
 
-def _clear_frames(error: BaseException | None, outer: BaseException | None) -> None:
-    """Drop the locals of the finished frames that `error` keeps; its traceback still prints."""
-    seen = {id(outer), id(None)}
-    errors: list[Any] = [error]
-    while errors:
-        error = errors.pop()
-        if error is None or id(error) in seen:
-            continue
-        seen.add(id(error))
-        errors += error.__cause__, error.__context__
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            # JAX hides its frames from a traceback, but the visible ones still lead back to them.
-            with contextlib.suppress(RuntimeError):  # Raised at the first frame still running.
-                link: Any = frame
-                while link is not None:
-                    link.clear()
-                    link = link.f_back
+def _check_data(data: Data, validation: Data | None, batch_size: int | None, plan: Plan) -> None:
+    if batch_size and not isinstance(data, Arrays) and not isinstance(validation, Arrays):
+        raise InvalidArgumentError(
+            "batch_size was given, but data is an iterable that makes its own batches. Leave "
+            "batch_size out, or pass the data as a tuple or dict of arrays."
+        )
+    is_stream = isinstance(data, Loader) and data.is_one_shot
+    has_passes = not is_stream if plan.epochs is None else plan.epochs > 1
+    if is_stream and has_passes:
+        raise _one_shot_error("data", f"the first of {plan.epochs} epochs")
+    has_evaluations = has_passes or plan.eval_every is not None
+    if isinstance(validation, Loader) and validation.is_one_shot and has_evaluations:
+        raise _one_shot_error("validation_data", "its first evaluation")
+
+
+def _one_shot_error(name: str, first: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{name} is a one-shot iterator, which would be empty after {first}. Pass a list, or an "
+        "object that can be iterated again."
+    )

@@ -20,13 +20,13 @@ class Placement:
     """
 
     def __init__(self, params: Any, mesh: Any = None, batch_axis: Any = None) -> None:
-        pinned = [x.sharding for x in jax.tree.leaves(params) if _is_pinned(x)]
+        pinned = [x.sharding for x in jax.tree.leaves(params) if is_pinned(x)]
         if mesh is None:
             mesh = next((s.mesh for s in pinned if isinstance(s, NamedSharding)), None)
         elif not isinstance(mesh, Mesh):
             raise InvalidArgumentError(f"mesh is a {type(mesh).__name__}. Use jax.make_mesh.")
         self.given_mesh, self.mesh, self.batch_shards = mesh, None, 1
-        self._home = pinned[0] if pinned else None
+        self._home = _in_device_memory(pinned[0]) if pinned else None
         if mesh is None:
             return
         # With automatic axes, a loss written for one device needs no sharding annotations.
@@ -46,46 +46,27 @@ class Placement:
 
     def copy_in(self, tree: Any) -> Any:
         """`tree` on the devices, strongly typed, in buffers that nothing else uses."""
-        return jax.tree.map(lambda leaf: self.put(leaf, self._sharding_for(leaf)), tree)
+        return jax.tree.map(lambda leaf: put(leaf, self.sharding_for(leaf)), tree)
 
-    def adopt(self, tree: Any) -> Any:
-        """Like `copy_in`, for arrays that we made: those already in place are not copied."""
+    def borrow(self, leaf: Any) -> jax.Array:
+        """`leaf` on the devices, to be read alone. It is not copied if it is there already."""
+        return place(leaf, self.sharding_for(leaf))
 
-        def adopt(leaf: Any) -> Any:
-            sharding = self._sharding_for(leaf)
-            ready = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
-            if ready and (leaf.sharding if leaf.committed else None) == sharding:
-                return leaf
-            return self.put(leaf, sharding)
-
-        return jax.tree.map(adopt, tree)
-
-    def _sharding_for(self, leaf: Any) -> Any:
-        if (
-            self.mesh is None
-            or not _is_pinned(leaf)
-            or not isinstance(leaf.sharding, NamedSharding)
-        ):
+    def sharding_for(self, leaf: Any) -> Any:
+        """Where `leaf` belongs. It keeps its partitioning and its kind of memory."""
+        if not is_pinned(leaf):
             return self._home
-        if leaf.sharding.mesh.shape_tuple != self.mesh.shape_tuple:
+        own = leaf.sharding
+        if self.mesh is None or not isinstance(own, NamedSharding):
+            if self._home is None:  # Part of an optimizer's state, which may be offloaded.
+                return None if own == _in_device_memory(own) else own
+            return self._home.with_memory_kind(own.memory_kind)
+        if own.mesh.shape_tuple != self.mesh.shape_tuple:
             raise InvalidArgumentError(
-                f"params are sharded over a mesh with axes {dict(leaf.sharding.mesh.shape)}, but "
+                f"params are sharded over a mesh with axes {dict(own.mesh.shape)}, but "
                 f"mesh has {dict(self.mesh.shape)}. Use one mesh for both."
             )
-        return NamedSharding(self.mesh, leaf.sharding.spec)
-
-    def put(self, leaf: Any, sharding: Any) -> jax.Array:
-        """A new array with `leaf`'s value."""
-        if _is_key(leaf):
-            data = self.put(jax.random.key_data(leaf), sharding)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        local = sharding is None or sharding.is_fully_addressable
-        if isinstance(leaf, jax.Array) and (local or not leaf.is_fully_addressable):
-            return _fresh(jax.device_put(leaf, sharding))
-        host = np.asarray(leaf)
-        if local:
-            return _fresh(jax.device_put(host, sharding))
-        return _fresh(jax.make_array_from_callback(host.shape, sharding, host.__getitem__))
+        return NamedSharding(self.mesh, own.spec, memory_kind=own.memory_kind)
 
     def batches(self, tree: Any) -> Any:
         """Arrays of shape `(steps, batches, examples, ...)`, split by example where they divide."""
@@ -105,38 +86,99 @@ class Placement:
         """`tree` on the caller's own mesh, whose axes may be explicit."""
         if self.given_mesh == self.mesh:
             return tree
-        return jax.tree.map(
-            lambda x: jax.device_put(x, NamedSharding(self.given_mesh, x.sharding.spec)), tree
-        )
+
+        def move(x: jax.Array) -> jax.Array:
+            own: Any = x.sharding
+            target = NamedSharding(self.given_mesh, own.spec, memory_kind=own.memory_kind)
+            return jax.device_put(x, target)
+
+        return jax.tree.map(move, tree)
 
 
-def _fresh(array: jax.Array) -> jax.Array:
-    """A strongly typed copy. `device_put` may reuse its input's memory, even NumPy's."""
+def place(leaf: Any, sharding: Any) -> jax.Array:
+    """`leaf` with that sharding, or uncommitted for None. It may share memory with `leaf`."""
+    if isinstance(leaf, jax.Array) and (leaf.sharding if leaf.committed else None) == sharding:
+        return leaf
+    if is_key(leaf):
+        data = place(jax.random.key_data(leaf), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    local = sharding is None or sharding.is_fully_addressable
+    if isinstance(leaf, jax.Array) and (local or not leaf.is_fully_addressable):
+        return jax.device_put(leaf, sharding)
+    host = np.asarray(leaf)
+    if local:
+        return jax.device_put(host, sharding)
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+
+
+def put(leaf: Any, sharding: Any) -> jax.Array:
+    """Like `place`, but a strongly typed copy."""
+    if is_key(leaf):
+        data = put(jax.random.key_data(leaf), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    array = place(leaf, sharding)
     return jax.numpy.array(array, array.dtype, copy=True)
 
 
-def to_host(tree: Any, keys_as_data: bool = False) -> Any:
+def in_device_memory(array: jax.Array) -> jax.Array:
+    """`array`, or a copy of one that is offloaded to the host's memory."""
+    return place(array, _in_device_memory(array.sharding)) if array.committed else array
+
+
+def _in_device_memory(sharding: Any) -> Any:
+    return sharding.with_memory_kind(next(iter(sharding.addressable_devices)).default_memory().kind)
+
+
+def to_host(tree: Any) -> Any:
     """NumPy copies that share no memory with the device. Typed PRNG keys go to the CPU."""
 
     def fetch(leaf: Any) -> Any:
-        if _is_key(leaf):
-            data = fetch(jax.random.key_data(leaf))
-            return data if keys_as_data else _key_on_cpu(data, jax.random.key_impl(leaf))
-        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-            leaf = replicate(leaf, NamedSharding(leaf.sharding.mesh, jax.P())).addressable_data(0)  # type: ignore[attr-defined]
-        return np.array(leaf)
+        return with_type_of(leaf, host_copy(leaf))
 
     return jax.tree.map(fetch, tree)
 
 
-def _key_on_cpu(data: np.ndarray, impl: Any) -> jax.Array:
+def host_copy(leaf: Any) -> np.ndarray:
+    """One NumPy copy of all of `leaf`, or of a PRNG key's data."""
+    view = host_view(leaf)
+    return view if isinstance(leaf, jax.Array) and not _is_on_cpu(leaf) else view.copy()
+
+
+def host_view(leaf: Any) -> np.ndarray:
+    """Like `host_copy`, but it shares the memory of an array that is on the CPU."""
+    if is_key(leaf):
+        leaf = jax.random.key_data(leaf)
+    if isinstance(leaf, jax.Array):
+        if not leaf.is_fully_addressable:
+            whole = NamedSharding(leaf.sharding.mesh, jax.P())  # type: ignore[attr-defined]
+            leaf = replicate(leaf, whole).addressable_data(0)
+        elif not _is_on_cpu(leaf) or not leaf.is_fully_replicated:
+            leaf = leaf.copy()  # An array would keep what NumPy fetched, for as long as it lives.
+    return np.asarray(leaf)
+
+
+def with_type_of(like: Any, data: Any) -> Any:
+    """`data`, or if `like` is a typed PRNG key, a key on the CPU that is made of it."""
+    if not is_key(like) or is_key(data):
+        return data
     with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=impl)
+        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=_key_impl(like))
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _key_impl(key: Any) -> Any:
+    """`jax.random.key_impl`, for a `jax.ShapeDtypeStruct` too."""
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), key)
+    return found[0]
 
 
-def _is_pinned(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_pinned(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and leaf.committed
+
+
+def _is_on_cpu(array: jax.Array) -> bool:
+    return all(device.platform == "cpu" for device in array.devices())

@@ -6,16 +6,16 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class FitResult:
-    """The outcome of `fit`. It refers to no data, closure or program.
+    """The outcome of `fit` or `load_checkpoint`. It refers to no data, closure or program.
 
     Attributes:
         params: The trained parameters, in the form given. For NNX, a new module.
-        history: For `"loss"` and each metric, its mean over the examples of each epoch. With
-            validation data, the same again under `"val_loss"` and so on.
+        history: For `"loss"` and each metric, its mean over each epoch, or over each
+            `eval_every` steps. With validation data, the same again under `"val_loss"` and so on.
         model_state: The final `model_state`, if one was given.
         steps: The number of optimizer steps taken.
-        best_epoch: With `patience`, the index in `history` of the epoch that `params` is from.
-        opt_state: The optimizer's state, in a `NonFiniteLossError`'s `last_good` alone.
+        best_epoch: With `patience`, the index in `history` of the entry that `params` is from.
+        opt_state: With `keep_opt_state`, the optimizer's state that goes with `params`.
 
     Examples:
         >>> import numpy as np, safetrain

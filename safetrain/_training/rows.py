@@ -18,14 +18,21 @@ class Rows:
         self._per_block = max(1, min(per_block, len(array) // 4))
         self._start, self._block = 0, np.empty((0, *array.shape[1:]), array.dtype)
 
-    def read(self, start: int, end: int) -> np.ndarray:
-        if self._map is None:
-            return self._array[self._numbers(start, end)]
-        if end > self._start + len(self._block):
-            self._block = self._block[:0].copy()  # So that two blocks never coexist.
-            ahead = min(max(end, start + self._per_block), len(self._array))
-            self._start, self._block = start, self._sweep(self._numbers(start, ahead))
-        return self._block[start - self._start : end - self._start]
+    def read(self, start: int, into: np.ndarray) -> None:
+        """Fill `into` with the rows from `start` on."""
+        array, end = self._array, start + len(into)
+        if self._map is not None:
+            if not self._start <= start < end <= self._start + len(self._block):
+                self._block = self._block[:0].copy()  # So that two blocks never coexist.
+                ahead = min(max(end, start + self._per_block), len(array))
+                self._start, self._block = start, self._sweep(self._numbers(start, ahead))
+            into[:] = self._block[start - self._start : end - self._start]
+        elif self._order is None:
+            into[:] = array[start:end]
+        elif array.flags.c_contiguous:  # `take` would copy all of any other array.
+            array.take(self._order[start:end], 0, into, "clip")
+        else:
+            into[:] = array[self._order[start:end]]
 
     def _numbers(self, start: int, end: int) -> np.ndarray:
         return np.arange(start, end) if self._order is None else self._order[start:end]

@@ -1,185 +1,220 @@
-"""The epochs of one fit."""
+"""The course of one fit: stretches of steps, and the pauses between them."""
 
 import dataclasses
-import itertools
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from safetrain._support import progress_bar
-from safetrain._training.batches import Arrays, Chunk, Loader
-from safetrain._training.checkpoints import Checkpoints
+from safetrain._training.arrays import Arrays
+from safetrain._training.chunks import Chunk
+from safetrain._training.data import Data
 from safetrain._training.engine import Engine
 from safetrain._training.history import Means, Progress
-from safetrain._training.model import Model
-from safetrain._training.objective import all_finite
-from safetrain._training.placement import Placement, to_host
+from safetrain._training.loader import Loader
+from safetrain._training.objective import Report
+from safetrain._training.outcome import HostArrays, Outcome
+from safetrain._training.plan import Plan
 from safetrain._training.result import FitResult
-from safetrain.errors import CheckpointError, NonFiniteLossError
+from safetrain.errors import NonFiniteLossError
 
-_all_finite = jax.jit(all_finite)
+if TYPE_CHECKING:
+    from safetrain._training.checkpoints.resuming import Checkpoints
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Run:
-    """`fit`'s checked arguments, and where it has got to."""
+    """`fit`'s checked arguments, and where it has got to.
 
+    Attributes:
+        best: With `patience`, host copies of the arrays at the best entry of the history.
+    """
+
+    plan: Plan
     engine: Engine
-    model: Model
-    placement: Placement
-    initial: Any
-    data: Arrays | Loader
-    validation: Arrays | Loader | None
-    epochs: int
-    shuffle_seed: int | None
-    patience: int | None
-    min_delta: float
-    callback: Callable[..., Any] | None
-    checkpoints: Checkpoints | None
-    checkpoint_every: int | None
+    outcome: Outcome
+    data: Data
+    validation: Data | None
+    checkpoints: "Checkpoints | None"
     progress: Progress = dataclasses.field(default_factory=Progress)
-    best: Any = None
+    best: HostArrays | None = None
 
-    def resume(self) -> None:
-        found = self.checkpoints and self.checkpoints.restore(self.engine.carry)
-        if not found:
-            return
-        carry, self.best, progress = found
-        self.progress = Progress(**{**progress, "current": Means(**progress["current"])})
-        if self.progress.epoch + bool(self.progress.step_in_epoch) > self.epochs:
-            raise CheckpointError(
-                f"epochs is {self.epochs}, but the checkpoint is past that, in epoch "
-                f"{self.progress.epoch}. It is unchanged. Raise epochs, or use a new directory."
-            )
-        self.engine.carry = self._replacing(self.engine.carry, carry)
-
-    def _replacing(self, old: Any, new: Any) -> Any:
-        """Host arrays `new` in the places of `old`, each of which is freed first."""
-
-        def replace(old: jax.Array, new: Any) -> jax.Array:
-            sharding = old.sharding if old.committed else None
-            old.delete()
-            return self.placement.put(new, sharding)
-
-        return jax.tree.map(replace, old, new)
+    def __post_init__(self) -> None:
+        self._in_epoch = self.data.steps if isinstance(self.data, Arrays) else None
+        watchers = self.validation, self.plan.callback, self.checkpoints
+        # If nothing looks at the state, the device need not pause for the history's entries.
+        self._never_pauses = self._in_epoch is not None and all(x is None for x in watchers)
 
     def train(self, show_progress: bool | None) -> None:
-        progress = self.progress
-        total = self.data.steps and self.data.steps * self.epochs
-        with progress_bar("training", total, show_progress) as advance:
+        plan = self.plan
+        if self.checkpoints is not None:
+            self.progress, self.best = self.checkpoints.resume(plan, self.data)
+            self._reconsider_stop()
+        progress, has_data = self.progress, True
+        with progress_bar("training", plan.total_steps(self.data.steps), show_progress) as advance:
             advance(progress.steps)
-            for _ in self._epochs(advance):
-                metrics = self._finish_epoch()
-                advance(0, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
-                if self.callback is not None:
-                    # Copies, since the next step consumes the originals.
-                    arrays = self.placement.copy_in(self.engine.carry[:2])
-                    stop = self.callback(progress.epoch - 1, metrics, self._joined(arrays)[0])
-                    del arrays
-                    if isinstance(stop, bool | np.bool_ | jax.Array) and stop:
-                        break
+            while has_data and not plan.is_finished(progress):
+                has_data = self._train_stretch(advance)
         self._check_parameters()
+        if not has_data:
+            warnings.warn(
+                f"data ended after {progress.steps} of {plan.steps} steps, so training stopped "
+                "there. Pass an endless stream, or data that can be iterated again.",
+                stacklevel=3,
+            )
 
-    def _epochs(self, advance: Callable[..., None]) -> Iterator[None]:
-        """Train, and yield at the end of each epoch."""
-        progress, every = self.progress, self.checkpoint_every
-        watched = self.validation, self.callback, self.checkpoints
-        if isinstance(self.data, Arrays) and all(part is None for part in watched):
-            # Nothing looks at the state between epochs, so the device need not wait there.
-            chunks = itertools.chain.from_iterable(map(self._chunks, range(self.epochs)))
-            for report in self.engine.train(chunks):
-                advance(self._record(report))
-                if progress.step_in_epoch == self.data.steps:
-                    yield
-        while progress.epoch < self.epochs and not progress.out_of_patience(self.patience):
-            remaining = self._chunks(progress.epoch, progress.step_in_epoch)
-            while True:
-                before = progress.step_in_epoch
-                stretch = remaining if every is None else _first(every - before % every, remaining)
-                for report in self.engine.train(stretch):
-                    advance(self._record(report))
-                if every is None or progress.step_in_epoch == before:
-                    break
-                if (
-                    progress.step_in_epoch % every == 0
-                    and progress.step_in_epoch != self.data.steps
-                ):
-                    self._save()
-            yield
+    def _reconsider_stop(self) -> None:
+        """A run that its callback stopped is now to be longer. The callback has the last word."""
+        plan, progress = self.plan, self.progress
+        if progress.stopped is not None and not plan.is_finished(progress):
+            history = progress.with_tail().history
+            self._call_back({name: values[-1] for name, values in history.items()})
 
-    def _chunks(self, epoch: int, start: int = 0) -> Iterator[Chunk]:
-        seed = None if self.shuffle_seed is None else (self.shuffle_seed, epoch)
-        return self.data.chunks(start, seed, self.engine.most_steps, self.checkpoint_every)
+    def _train_stretch(self, advance: Callable[..., None]) -> bool:
+        """Train until the next pause, and do what is due there. Returns whether data is left."""
+        plan, progress, before = self.plan, self.progress, self.progress.steps
+        to_entry, to_save = plan.until_entry(progress, self._in_epoch), plan.until_save(progress)
+        pauses = () if self._never_pauses else (to_entry, to_save)
+        count = _soonest(plan.until_end(progress, self._in_epoch), *pauses)
+        for report in self.engine.train(self._chunks(count)):
+            self._record(report, advance)
+        taken, has_data, is_entry = progress.steps - before, True, False
+        if isinstance(self.data, Loader) and self.data.ended:
+            has_data = self._end_pass(self.data)
+            is_entry = has_data and plan.eval_every is None
+        is_entry = is_entry or (taken == to_entry and not self._never_pauses)
+        is_last = plan.is_reached(progress) or not has_data
+        if progress.current.sums and (is_entry or is_last):
+            metrics = self._evaluate(is_entry)
+            advance(0, _summary(metrics))
+            try:
+                self._call_back(metrics)
+            finally:
+                self._save()
+        elif is_last or taken == to_save:
+            self._save()
+        return has_data
 
-    def _record(self, report: Any) -> int:
-        steps = self.progress.current.add(*report)
-        self.progress.steps += steps
-        self.progress.step_in_epoch += steps
+    def _chunks(self, count: int | None) -> Iterator[Chunk]:
+        data, plan, progress = self.data, self.plan, self.progress
+        if isinstance(data, Loader):
+            return data.chunks(progress.step_in_epoch, count)
+        assert count is not None
+        grouping = self.engine.grouping
+        capacity = data.capacity(grouping, _soonest(plan.eval_every, plan.checkpoint_every))
+        return data.chunks(progress.epoch, progress.step_in_epoch, count, capacity, grouping.fills)
+
+    def _record(self, report: Report, advance: Callable[..., None]) -> None:
+        plan, progress, done = self.plan, self.progress, 0
+        progress.tail, progress.tail_is_best = None, False
+        while left := len(report.weight) - done:
+            to_entry = plan.until_entry(progress, self._in_epoch)
+            count = min(left, to_entry or left)
+            part = slice(done, done + count)
+            metrics = {name: values[part] for name, values in report.metrics.items()}
+            progress.current.add(metrics, report.weight[part])
+            progress.count_steps(count, self._in_epoch)
+            if self._never_pauses and count == to_entry:
+                advance(0, _summary(entry := progress.current.result()))
+                progress.add_entry(entry, is_best=False)
+            done += count
+        advance(done)
+        if plan.on_step is not None:
+            for i in range(done):
+                values = {name: float(values[i]) for name, values in report.metrics.items()}
+                plan.on_step(progress.steps - done + i + 1, values)
         if not self.engine.healthy:
-            raise self._failure(self.progress.steps + 1, "The loss or its gradient is")
-        return steps
+            raise self._failure(progress.steps + 1, "The loss or its gradient is")
 
-    def _finish_epoch(self) -> dict[str, float]:
-        metrics = self.progress.current.result()
+    def _end_pass(self, data: Loader) -> bool:
+        """Returns False for a stream that ends before `steps`."""
+        progress = self.progress
+        if self.plan.steps is not None and (data.is_one_shot or not progress.step_in_epoch):
+            return False
+        if not progress.step_in_epoch:
+            raise data.empty_again_error()
+        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+        return True
+
+    def _evaluate(self, is_entry: bool) -> dict[str, float]:
+        """Make the history's next entry, or else the tail that stands for one at the end."""
+        plan, progress = self.plan, self.progress
+        metrics = progress.current.result()
         if self.validation is not None:
-            chunks = self.validation.chunks(0, None, 1, None)
-            metrics |= Means.of(self.engine.evaluate(chunks)).result("val_")
-        self.progress.finish_epoch(metrics)
-        if self.patience is not None and self.progress.note_if_best(self.min_delta):
-            self.best = to_host(self.engine.carry[:2])
-        self._save()
+            means = Means.of(self.engine.evaluate(self.validation.one_pass()))
+            metrics |= means.result("val_")
+        is_best = plan.patience is not None and progress.improves(
+            metrics["val_loss"], plan.min_delta
+        )
+        if not is_entry:
+            progress.tail, progress.tail_is_best = metrics, is_best
+            return metrics
+        progress.add_entry(metrics, is_best)
+        if is_best:
+            self._finish_saving()
+            self.best = None
+            self.best = self.outcome.snapshot(plan.keep_opt_state)
         return metrics
+
+    def _call_back(self, metrics: dict[str, float]) -> None:
+        plan, progress = self.plan, self.progress
+        progress.stopped = None
+        if plan.callback is not None:
+            self._finish_saving()  # It may read the directory, or use Orbax itself.
+            index = progress.entries - (progress.tail is None)
+            stop = plan.callback(index, dict(metrics), self.outcome.copy_of_params())
+            if isinstance(stop, bool | np.bool_ | jax.Array) and stop:
+                progress.stopped = plan.length
 
     def _save(self) -> None:
         if self.checkpoints is not None:
             self._check_parameters()
-            self.checkpoints.save(self.engine.carry, self.best, dataclasses.asdict(self.progress))
+            self._finish_saving()
+            progress = self.progress
+            progress.position = self.data.position() if isinstance(self.data, Loader) else None
+            shared = self.best if progress.is_at_best() else None
+            self.checkpoints.save(self.outcome.snapshot(True, shared), self.best, progress)
+
+    def _finish_saving(self) -> None:
+        """A save holds host copies, which must go before new ones are made."""
+        if self.checkpoints is not None:
+            self.checkpoints.directory.wait()
 
     def _check_parameters(self) -> None:
         """An update can overflow, and no later loss may be left to show it."""
-        if not _all_finite(self.engine.carry.trainable) and _all_finite(self.initial[0]):
+        if self.outcome.has_overflowed():
             raise self._failure(self.progress.steps, "The updated parameters are")
 
     def _failure(self, step: int, what: str) -> NonFiniteLossError:
-        carry, progress = self.engine.carry, self.progress
-        if not _all_finite(carry.trainable):
-            # The update before this step overflowed, and consumed the last finite parameters.
-            saved = self.checkpoints and self.checkpoints.restore(carry)
-            start = carry._replace(trainable=self.initial[0], rest=self.initial[1], opt_state=None)
-            carry, steps = (saved[0], saved[2]["steps"]) if saved else (start, 0)
+        if not self.outcome.has_overflowed():
+            arrays, steps = self.outcome.snapshot(True), self.progress.steps
         else:
-            steps = progress.steps
-        params, model_state = self.model.join(*to_host(carry[:2]))
-        opt_state = to_host(carry.opt_state)
+            # The update before this step overflowed, and consumed the last finite parameters.
+            saved = self.checkpoints and self.checkpoints.newest()
+            arrays, steps = (saved.latest(), saved.progress.steps) if saved else ({}, 0)
         return NonFiniteLossError(
             f"{what} NaN or infinite at step {step} (counting from 1). This error's `last_good` "
             f"holds the state after {steps} steps, on the host. Check that step's data, lower "
             "the learning rate or clip the gradients.",
             step,
-            FitResult(params, progress.history, model_state, steps, opt_state=opt_state),
+            self.outcome.last_good(arrays, self.progress.history, steps),
         )
 
-    def _joined(self, arrays: Any) -> tuple[Any, Any]:
-        return self.model.join(*self.placement.on_given_mesh(arrays))
-
     def result(self, on_host: bool) -> FitResult:
-        """The outcome. The engine keeps nothing afterwards."""
-        arrays, progress = self.engine.carry[:2], self.progress
-        if on_host:
-            params, model_state = self.model.join(*(self.best or to_host(arrays)))
-        else:
-            arrays = arrays if self.best is None else self._replacing(arrays, self.best)
-            self.engine.carry = self.engine.carry._replace(trainable=None, rest=None)
-            params, model_state = self._joined(arrays)
-        return FitResult(params, progress.history, model_state, progress.steps, progress.best_epoch)
+        progress = self.progress
+        if progress.tail_is_best or progress.is_at_best():
+            self.best = None
+        self._finish_saving()
+        keep = self.plan.keep_opt_state
+        return self.outcome.result(progress.with_tail(), self.best, keep, on_host)
 
 
-def _first(steps: int, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """The chunks that make up the next `steps` steps."""
-    for chunk in itertools.islice(chunks, steps):
-        yield chunk
-        steps -= chunk.steps
-        if steps <= 0:
-            return
+def _soonest(*counts: int | None) -> int | None:
+    return min((count for count in counts if count is not None), default=None)
+
+
+def _summary(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())

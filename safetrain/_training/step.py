@@ -11,31 +11,20 @@ import numpy as np
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
-from safetrain._optimizers.initial_state import settled
-from safetrain._support import check_count
-from safetrain._training.model import Model
-from safetrain._training.objective import Carry, Objective, check_functions
-from safetrain._training.placement import Placement
+from safetrain._training.device_state import DeviceState
+from safetrain._training.model import Model, Numbered, split_model
+from safetrain._training.objective import Carry, FrozenArraysChange, Objective, check_functions
+from safetrain._training.placement import Placement, put
 from safetrain.errors import InvalidArgumentError
 
 
-def first_carry(objective: Objective, arrays: Any, placement: Placement, seed: int) -> Carry:
-    """The carry at step 0, in buffers of its own. `arrays` is `(trainable, rest)`."""
-    check_count("seed", seed, least=0)
-    key_data = np.asarray(jax.random.key_data(jax.random.key(seed)))
-    with placement.active():
-        trainable, rest, step, key_data = placement.copy_in((*arrays, np.int32(0), key_data))
-        opt_state = objective.init(trainable)
-        # An initial state may be the caller's own array, such as an injected learning rate. Those
-        # are small, unlike the moments, which are not worth holding twice.
-        opt_state = jax.tree.map(
-            lambda leaf: placement.copy_in(leaf) if np.size(leaf) <= 1 << 16 else leaf, opt_state
-        )
-        opt_state = placement.adopt(settled(opt_state, trainable, arrays))
-    return Carry(trainable, rest, opt_state, step, key_data)
+class ConsumedArrayError(InvalidArgumentError, RuntimeError):
+    """JAX raises a `ValueError` or a `RuntimeError` for a deleted array, and this is both."""
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["carry"], meta_fields=["model"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["carry", "frozen"], meta_fields=["model"]
+)
 @dataclasses.dataclass(frozen=True)
 class StepState:
     """The state that `train_step` advances: a pytree, whose arrays each step consumes.
@@ -50,15 +39,17 @@ class StepState:
 
     carry: Carry
     model: Model = dataclasses.field(repr=False)
+    frozen: Numbered = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def params(self) -> Any:
         """The parameters, in the form given to `init`. The next step consumes their arrays."""
-        return self.model.join(self.carry.trainable, self.carry.rest)[0]
+        trainable = self.model.numbered(self.carry.trainable)
+        return self.model.join(trainable, self.carry.rest, self.frozen)[0]
 
     @property
     def model_state(self) -> Any:
-        return self.model.join(self.carry.trainable, self.carry.rest)[1]
+        return self.model.state_of(self.carry.rest)
 
     @property
     def opt_state(self) -> Any:
@@ -72,24 +63,27 @@ class StepState:
 class TrainStep:
     """A compiled training step. Make one with `train_step`."""
 
-    def __init__(self, loss_fn: Callable[..., Any], tx: Any) -> None:
+    def __init__(self, loss_fn: Callable[..., Any], tx: Any, wrt: Any = None) -> None:
         check_functions(loss_fn, tx)
-        self._objective = functools.partial(Objective, loss_fn, tx)
+        self._objective, self._wrt = functools.partial(Objective, loss_fn, tx), wrt
 
-        def train_step(model: Model, carry: Carry, batch: Any) -> Any:
+        def train_step(model: Model, carry: Carry, frozen: Numbered, batch: Any) -> Any:
             window = [jax.tree.map(lambda x: x[None], batch)]
-            return Objective(loss_fn, tx, model).step(carry, window)[:2]
+            carry, report, _ = Objective(loss_fn, tx, model).step(carry, frozen, window)
+            return carry, report.metrics
 
         policy = Policy({"static_argnums": 0, "donate_argnums": 1})
         self._step = StaticDispatcher(policy, EscapeGuard()).bind(train_step)
 
-    def init(self, params: Any, model_state: Any = None, *, seed: int = 0) -> StepState:
-        """The state at step 0. It holds copies, so the caller's arrays are never donated."""
-        model = Model(params, model_state)
-        arrays = model.split(params, model_state)
+    def init(
+        self, params: Any, model_state: Any = None, *, seed: int = 0, opt_state: Any = None
+    ) -> StepState:
+        """The state at step 0. The caller's arrays are never donated. See `fit`'s arguments."""
+        model, arrays = split_model(params, model_state, self._wrt)
         placement = Placement(arrays)
-        carry = first_carry(self._objective(model), arrays, placement, seed)
-        return StepState(placement.on_given_mesh(carry), model)
+        first = DeviceState(self._objective(model), arrays, placement, seed, opt_state)
+        carry, frozen = placement.on_given_mesh((first.carry, first.frozen))
+        return StepState(carry, model, frozen)
 
     def __call__(self, state: StepState, batch: Any) -> tuple[StepState, dict[str, jax.Array]]:
         """The next state, and the batch's `"loss"` and metrics."""
@@ -102,16 +96,41 @@ class TrainStep:
             raise InvalidArgumentError(
                 "state was consumed by an earlier step. Use the state that step returned."
             )
-        carry, metrics = self._step(state.model, state.carry, batch)
-        return StepState(carry, state.model), metrics
+        try:
+            carry, metrics = self._step(state.model, state.carry, state.frozen, batch)
+        except FrozenArraysChange as change:
+            thawed = _thawed(state, change.numbers)
+        except (RuntimeError, ValueError) as error:
+            if "has been deleted" not in str(error):
+                raise
+            raise ConsumedArrayError(
+                "This step reads an array that another step has consumed, such as the other "
+                "network's parameters in a GAN. loss_fn is compiled once, and keeps the arrays "
+                "that it closed over then. Pass the current ones in the batch instead: "
+                "step(state, (batch, other_state.params))."
+            ) from error
+        else:
+            return StepState(carry, state.model, state.frozen), metrics
+        return self(thawed, batch)
 
 
-def train_step(loss_fn: Callable[..., Any], tx: Any) -> TrainStep:
+def _thawed(state: StepState, numbers: list[int]) -> StepState:
+    """`state`, carrying copies of these frozen arrays."""
+    frozen, rest = dict(state.frozen), dict(state.carry.rest)
+    for i in numbers:
+        array = frozen.pop(i)
+        is_traced = isinstance(array, jax.core.Tracer)
+        rest[i] = array if is_traced else put(array, array.sharding if array.committed else None)
+    return StepState(state.carry._replace(rest=rest), state.model, frozen)
+
+
+def train_step(loss_fn: Callable[..., Any], tx: Any, *, wrt: Any = None) -> TrainStep:
     """`fit`'s step, for a loop of your own: compiled once, guarded, and donating its state.
 
     Args:
         loss_fn: As for `fit`.
         tx: Any Optax optimizer.
+        wrt: As for `fit`.
 
     Examples:
         >>> import numpy as np, safetrain
@@ -121,4 +140,4 @@ def train_step(loss_fn: Callable[..., Any], tx: Any) -> TrainStep:
         >>> float(state.params), float(metrics["loss"])
         (0.5, 1.0)
     """
-    return TrainStep(loss_fn, tx)
+    return TrainStep(loss_fn, tx, wrt)

@@ -64,7 +64,7 @@ def test_another_runs_checkpoint_is_refused_and_left_intact(tmp_path):
     contents = lambda: {p: p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()}
     before = contents()
     for change, message in [
-        ({"params": {**start(), "b": jnp.zeros(1)}}, r"another model.*trainable/b is float32\[4\]"),
+        ({"params": {**start(), "b": jnp.zeros(1)}}, r"another model.*params/b is float32\[4\]"),
         ({"batch_size": 8}, "batch_size is 4 instead of 8"),
         ({"epochs": 1}, "past that"),
     ]:

@@ -1,0 +1,198 @@
+"""The checkpoints in a directory, which may hold the user's own files too."""
+
+import concurrent.futures
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+
+from safetrain._training.checkpoints import folders, format_1, format_2
+from safetrain._training.checkpoints.format_2 import Checkpoint, Damaged, Entry
+from safetrain._training.model import Name
+from safetrain._training.placement import host_view
+from safetrain.errors import CheckpointError, InvalidArgumentError
+
+_log = logging.getLogger("safetrain.fit")
+
+
+class Directory:
+    """Reads the newest sound checkpoint, and writes new ones in the background.
+
+    Several processes make the same calls. The first alone changes the directory.
+
+    Args:
+        argument: What errors call `path`.
+
+    Attributes:
+        current: The folder that was last read or written.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], argument: str) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgumentError(f"{argument} is a {type(path).__name__}. Pass a path.")
+        self._path = epath.Path(path if "://" in str(path) else Path(path).absolute())
+        self._label = f"{argument} {self._path}"
+        self._frozen = self._path / "frozen-weights"
+        self._writes = jax.process_index() == 0
+        self._pending: concurrent.futures.Future[None] | None = None
+        self._damaged: list[epath.Path] = []  # Spared, since the fault may be the reader's.
+        self.current: epath.Path | None = None
+
+    def newest(self, is_wanted: Callable[[Name], bool] = lambda name: True) -> Checkpoint | None:
+        """None if there is no checkpoint at all. Format 1 is always read whole."""
+        self.wait()
+        faults = []
+        for folder in reversed(self._numbered()):
+            if not _looks_like_ours(folder) or not folders.is_finished(folder):
+                continue
+            try:
+                checkpoint = self._read(folder, is_wanted)
+            except (CheckpointError, MemoryError):
+                raise
+            except Exception as error:  # Orbax and TensorStore raise all kinds.
+                faults.append(f"checkpoint {folder.name} is damaged ({_brief(error)})")
+                self._damaged.append(folder)
+                continue
+            for fault in faults:
+                _log.warning("In %s, %s. Using checkpoint %s.", self._path, fault, folder.name)
+            self.current = folder
+            return checkpoint
+        if faults:
+            raise self.refusal("; ".join(faults), "Restore a copy, or choose another directory.")
+        return None
+
+    def _read(self, folder: epath.Path, is_wanted: Callable[[Name], bool]) -> Checkpoint:
+        record = folders.read_record(folder)
+        if record["format"] == 1:
+            return format_1.read(folder, record)
+        if record["format"] == format_2.FORMAT:
+            return format_2.read(folder, record, is_wanted)
+        raise self.refusal(
+            f"its format is {record['format']}, and this safetrain reads 1 and {format_2.FORMAT}",
+            "Upgrade safetrain, or choose another directory.",
+        )
+
+    def read_frozen(self, wanted: dict[Name, Entry]) -> dict[Name, np.ndarray]:
+        try:
+            return format_2.read_verified(self._frozen, wanted)
+        except Exception as error:
+            raise self.refusal(
+                f"{self._frozen.name} is missing or damaged ({_brief(error)})",
+                "Pass params with the frozen weights that the run had.",
+            ) from error
+
+    def prepare(self, frozen: dict[Name, Any], entries: dict[Name, Entry]) -> None:
+        """Make sure that saves will work, and save the `frozen` arrays unless they are there."""
+        is_needed = False
+        if self._writes:
+            self._try_writing()
+            is_needed = bool(frozen) and not self._has_frozen(entries)
+            if is_needed and self._frozen.exists():
+                if not _is_ours(self._frozen):
+                    reason = f"its {self._frozen.name} is damaged, or is not safetrain's"
+                    raise self.refusal(reason, "Move that away.")
+                self._frozen.rmtree()  # Of a run that never got as far as a checkpoint.
+        if _as_on_first_process(is_needed):
+            host = {name: host_view(array) for name, array in frozen.items()}
+            self._in_background(lambda: format_2.write_frozen(self._frozen, host, entries))
+
+    def _try_writing(self) -> None:
+        probe = self._path / f".safetrain-{uuid.uuid4().hex}"
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            probe.write_text("")
+            probe.unlink()
+        except OSError as error:
+            raise self._unusable(error) from error
+
+    def _has_frozen(self, entries: dict[Name, Entry]) -> bool:
+        if not _is_ours(self._frozen) or not folders.is_finished(self._frozen):
+            return False
+        with contextlib.suppress(Damaged):
+            format_2.check_seal(record := folders.read_record(self._frozen))
+            return format_2.entries(record["arrays"]) == entries
+        return False
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Start to save it. Its arrays must not change until `wait` returns."""
+        self.wait()
+        others, previous = self._numbered() if self._writes else [], self.current
+        number = max((int(x.name) for x in others if _looks_like_ours(x)), default=0) + 1
+        while self._path / str(number) in others:
+            number += 1
+        folder = self._path / str(_as_on_first_process(number))
+
+        def write() -> None:
+            format_2.write(folder, checkpoint)
+            self.current = folder
+            for other in others:
+                if other not in (previous, *self._damaged) and _is_ours(other):
+                    other.rmtree()
+
+        self._in_background(write)
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        pool = concurrent.futures.ThreadPoolExecutor(1, "safetrain-checkpoint")
+        self._pending = pool.submit(work)
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Until what is being written is whole. Raises if it could not be written."""
+        if self._pending is not None:
+            error, self._pending = self._pending.exception(), None
+            if error is not None:
+                raise self._unusable(error) from error
+
+    def _numbered(self) -> list[epath.Path]:
+        try:
+            found = list(self._path.iterdir()) if self._path.exists() else []
+        except OSError as error:
+            raise self._unusable(error) from error
+        return sorted((x for x in found if x.name.isdecimal()), key=lambda x: int(x.name))
+
+    def refusal(self, reason: str, remedy: str) -> CheckpointError:
+        return CheckpointError(f"Cannot use {self._label}: {reason}. It is unchanged. {remedy}")
+
+    def _unusable(self, error: BaseException) -> CheckpointError:
+        return UnusableDirectoryError(
+            f"Cannot keep checkpoints in {self._label}: {_brief(error)}. Choose a directory "
+            "that can be written to, and has room."
+        )
+
+
+class UnusableDirectoryError(CheckpointError, OSError):
+    """Also what the file system raised, for programs that catch that."""
+
+
+def _as_on_first_process(value: int) -> int:
+    if jax.process_count() == 1:
+        return value
+    return int(multihost_utils.broadcast_one_to_all(np.int32(value)))
+
+
+def _looks_like_ours(folder: epath.Path) -> bool:
+    """Enough to try to read it, and to report it if that fails."""
+    return any((folder / item).exists() for item in ("arrays", "record"))
+
+
+def _is_ours(folder: epath.Path) -> bool:
+    """Enough to delete it."""
+    try:
+        record = folders.read_record(folder)
+    except (OSError, ValueError):
+        return False
+    return isinstance(record, dict) and (
+        record.get("writer") == "safetrain" or record.keys() == format_1.FIELDS
+    )
+
+
+def _brief(error: BaseException) -> str:
+    return str(error).partition("\n")[0][:200] or type(error).__name__

@@ -1,0 +1,50 @@
+"""Decide what kind of data `fit` was given."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from safetrain._support import is_loader
+from safetrain._training.arrays import Arrays
+from safetrain._training.loader import Loader
+from safetrain.errors import InvalidArgumentError
+
+Data = Arrays | Loader
+
+
+def open_data(
+    data: Any, name: str, batch_size: int | None, accumulate: int, seed: int | None
+) -> Data:
+    """A list is a list of batches, unless it is a list of arrays and `batch_size` is given."""
+    is_columns = batch_size is not None and _is_list_of_arrays(data)
+    if is_loader(data) or (isinstance(data, list) and not is_columns):
+        return Loader(data, name, accumulate)
+    return Arrays(data, name, batch_size, accumulate, seed)
+
+
+def refuse_ambiguous_list(data: Any, name: str, loss: Callable[[Any], Any]) -> None:
+    """Without `batch_size`, `[x, y]` could be two batches, or one batch's inputs and targets.
+
+    It is a list of batches only if the other reading makes no sense: the lengths differ, or
+    `loss` fails on it, or leaves most of it unread.
+    """
+    if not _is_list_of_arrays(data) or len({item.shape[:1] for item in data}) != 1:
+        return
+    types = [jax.ShapeDtypeStruct(item.shape, jax.typeof(item[:0]).dtype) for item in data]
+    try:
+        jaxpr = jax.make_jaxpr(loss)(types).jaxpr
+    except Exception:
+        return
+    read = {x for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, Var)}
+    if 2 * len(read.intersection(jaxpr.invars)) >= len(data):
+        raise InvalidArgumentError(
+            f"{name} is a list of {len(data)} arrays of equal length, and loss_fn could take them "
+            "as whole arrays or as batches. For whole arrays pass a tuple, such as (x, y). For "
+            "batches put each in a tuple or dict, such as [(first,), (second,)]."
+        )
+
+
+def _is_list_of_arrays(data: Any) -> bool:
+    return isinstance(data, list) and all(getattr(item, "shape", None) for item in data or [None])

@@ -1,0 +1,98 @@
+"""What leaves a fit: copies for checkpoints and callbacks, and the result."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from safetrain._training.carried import all_finite
+from safetrain._training.device_state import DeviceState
+from safetrain._training.history import Progress
+from safetrain._training.model import Model, Name, Numbered, named_leaves
+from safetrain._training.placement import Placement, host_copy, to_host, with_type_of
+from safetrain._training.result import FitResult
+
+HostArrays = dict[Name, np.ndarray]
+
+_all_finite = jax.jit(all_finite)
+_log = logging.getLogger("safetrain.fit")
+
+
+class Outcome:
+    """Views of a fit's state, in the user's form. Frozen arrays are shared, and never copied.
+
+    Args:
+        initial: The caller's own arrays.
+    """
+
+    def __init__(
+        self, model: Model, initial: Numbered, state: DeviceState, placement: Placement
+    ) -> None:
+        self._model, self._initial, self._state, self._placement = model, initial, state, placement
+
+    def has_overflowed(self) -> bool:
+        """Parameters that held an infinity from the start, as a mask does, do not count."""
+        first = [self._initial[i] for i in self._model.trained]
+        return not _all_finite(self._state.carry.trainable) and bool(_all_finite(first))
+
+    def snapshot(self, with_opt_state: bool, known: HostArrays | None = None) -> HostArrays:
+        """Host copies of all that changes. Those that are `known` are not made again."""
+        known = known or {}
+        named = self._state.named(with_opt_state)
+        return {name: known[name] if name in known else host_copy(x) for name, x in named.items()}
+
+    def copy_of_params(self) -> Any:
+        """A copy, since the next step consumes the originals."""
+        arrays = self._placement.copy_in(self._state.carried()) | self._state.frozen
+        return self._model.join(self._placement.on_given_mesh(arrays))[0]
+
+    def last_good(
+        self, arrays: HostArrays, history: dict[str, list[float]], steps: int
+    ) -> FitResult:
+        """What `arrays` lacks is as it was at the start."""
+        frozen = {i: self._initial[i] for i in self._state.frozen}
+        params, model_state, opt_state = self._on_host(arrays, frozen)
+        return FitResult(params, history, model_state, steps, opt_state=opt_state)
+
+    def result(
+        self, progress: Progress, best: HostArrays | None, keep_opt_state: bool, on_host: bool
+    ) -> FitResult:
+        """From `best`, or else from the present state, which gives up the arrays in it."""
+        state = self._state
+        if keep_opt_state and best is not None and not best.keys() >= state.named().keys():
+            _log.warning("The best entry was saved without keep_opt_state, so opt_state is None.")
+            keep_opt_state = False
+        if on_host:
+            params, model_state, opt_state = self._on_host(
+                best or self.snapshot(keep_opt_state), {}
+            )
+        else:
+            state.load(best or {})
+            kept = state.carried(), state.carry.opt_state if keep_opt_state else None
+            state.hand_over(kept)
+            carried, opt_state, frozen = self._placement.on_given_mesh((*kept, state.frozen))
+            params, model_state = self._model.join(carried, frozen)
+        return FitResult(
+            params=params,
+            history=progress.history,
+            model_state=model_state,
+            steps=progress.steps,
+            best_epoch=progress.best_epoch,
+            opt_state=opt_state if keep_opt_state else None,
+        )
+
+    def _on_host(self, arrays: HostArrays, shared: Numbered) -> tuple[Any, Any, Any]:
+        """`params`, `model_state` and `opt_state`, which is None unless `arrays` has it."""
+
+        def fetch(i: int, name: Name) -> Any:
+            if name in arrays:
+                return with_type_of(self._initial[i], arrays[name])
+            return shared[i] if i in shared else to_host(self._initial[i])
+
+        numbered = {i: fetch(i, name) for i, name in enumerate(self._model.names)}
+        form, opt_state = self._state.carry.opt_state, None
+        if (named := named_leaves("opt_state", form)).keys() <= arrays.keys():
+            leaves = [with_type_of(like, arrays[name]) for name, like in named.items()]
+            opt_state = jax.tree.unflatten(jax.tree.structure(form), leaves)
+        return *self._model.join(numbered), opt_state
