@@ -56,7 +56,7 @@ class Dispatcher:
         self._policy, self._guard, self._weak_statics = policy, guard, weak_statics
         self._lock = lock or contextlib.nullcontext()
         self.clear()
-        if policy.shares:
+        if policy.own_cache is None:
             programs.register_user(self)
 
     def clear(self) -> None:

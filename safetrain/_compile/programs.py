@@ -50,6 +50,26 @@ class CacheInfo(NamedTuple):
     limit: int
 
 
+class OwnCache:
+    """One owner's latest programs, which nothing else shares, and which go with it."""
+
+    _LIMIT = 16
+
+    def __init__(self) -> None:
+        self._recent: dict[Hashable, Program] = {}
+
+    def shared(
+        self, jaxpr: Jaxpr, fingerprint: Fingerprint, convention: Convention, name: str
+    ) -> Program:
+        """As the function `shared`. The owner's lock must be held."""
+        key = _key(fingerprint, convention)
+        program = self._recent.pop(key, None) or Program(copy_for_cache(jaxpr), convention, name)
+        self._recent[key] = program
+        if len(self._recent) > self._LIMIT:
+            del self._recent[next(iter(self._recent))]
+        return program
+
+
 class _User(Protocol):
     def clear(self) -> None: ...
 
@@ -66,7 +86,7 @@ def shared(jaxpr: Jaxpr, fingerprint: Fingerprint, convention: Convention, name:
 
     It has none of the user's derivative rules: see `Fingerprint.has_user_rules`.
     """
-    key = Key(fingerprint.key, convention.key(), settings(), compiler_settings())
+    key = _key(fingerprint, convention)
     with _lock:
         program = _by_key.get(key)
         if program is None:
@@ -79,6 +99,10 @@ def shared(jaxpr: Jaxpr, fingerprint: Fingerprint, convention: Convention, name:
             ]
         keep(program)
     return program
+
+
+def _key(fingerprint: Fingerprint, convention: Convention) -> Key:
+    return Key(fingerprint.key, convention.key(), settings(), compiler_settings())
 
 
 def keep(program: Program) -> None:

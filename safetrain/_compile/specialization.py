@@ -30,13 +30,13 @@ class Policy:
         options: For `jax.jit`.
         like_jax: Stand in for `jax.jit`. Captured arrays behave as its constants do, the trace is
             kept for `lower`, and what cannot be shared runs as JAX's own function.
-        shares: Use the cache. Otherwise the programs are this function's alone, and go with it.
+        own_cache: Used in place of the common cache, so that the programs go with their owner.
         owns: Keep the programs for as long as the function lives, even if the cache evicts them.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     like_jax: bool = False
-    shares: bool = True
+    own_cache: programs.OwnCache | None = None
     owns: bool = True
 
 
@@ -81,7 +81,7 @@ class Specialization:
         self._get_program: Callable[[], Program | None] = lambda: None
         self.captures_tracers = any(isinstance(x, jax.core.Tracer) for x in staged.captured)
 
-        found = staged.fingerprint if policy.shares else None
+        found = staged.fingerprint
         if found is not None and found.has_user_rules and not (policy.like_jax or untransformed()):
             found = None
         self._fingerprint, self.is_shared = found, found is not None
@@ -153,7 +153,8 @@ class Specialization:
         if found is None:
             program = Program(staged.jaxpr, self._convention, name)
         else:
-            program = programs.shared(staged.jaxpr, found, self._convention, name)
+            cache = self._policy.own_cache or programs
+            program = cache.shared(staged.jaxpr, found, self._convention, name)
         if self._policy.owns:
             self._get_program = lambda: program
         else:

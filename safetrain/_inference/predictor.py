@@ -1,47 +1,33 @@
 """`safetrain.inference`."""
 
-import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import flax.errors
-import flax.linen as nn
 import jax
 from flax import nnx
 
-from safetrain._compile.dispatch import Dispatcher
-from safetrain._compile.specialization import Policy
-from safetrain._guard.guard import EscapeGuard
+from safetrain._compile.programs import OwnCache
+from safetrain._compile.specialization import any_deleted
 from safetrain._inference.batching import fixed_batches, gather
-from safetrain._inference.throughput import no_array_error
-from safetrain._inference.weights import Packing
-from safetrain._support import (
-    check_count,
-    collected,
-    count_examples,
-    is_array,
-    is_loader,
-    progress_bar,
-)
-from safetrain.errors import ClosedError, InvalidArgumentError
-
-_NOT_GIVEN: Any = object()
-_WRONG_VARIABLES = (
-    flax.errors.ScopeParamShapeError,
-    flax.errors.ScopeParamNotFoundError,
-    flax.errors.ScopeCollectionNotFound,
-    flax.errors.ScopeVariableNotFoundError,
-)
+from safetrain._inference.compiled import Carrier, ChangesState, Recipe, compile_model
+from safetrain._inference.models import NOT_GIVEN, Apply, apply_and_variables
+from safetrain._inference.template import Name, Template, split, split_update
+from safetrain._inference.weights import Arguments, Packing
+from safetrain._support import check_count, count_examples, is_loader, progress_bar
+from safetrain.errors import ClosedError
 
 
-def inference(model: Any, variables: Any = _NOT_GIVEN, /, **options: Any) -> "Predictor":
+def inference(model: Any, variables: Any = NOT_GIVEN, /, **options: Any) -> "Predictor":
     """Compile `model` for prediction, with its weights held on the device.
 
+    What a call changes, such as a KV cache or random state, is carried to the next call, in the
+    predictor's own copy. `model` and `variables` are left untouched.
+
     Args:
-        model: A Linen module, an NNX module (run in eval mode, and left untouched), or a function
-            called as `model(variables, *inputs)`.
-        variables: The Linen variables or the function's parameters. An NNX module has its own.
+        model: A Linen module, an NNX or Equinox module (run in eval mode), or a function called as
+            `model(variables, *inputs)`.
+        variables: The Linen variables or the function's parameters. Other modules have their own.
         **options: Passed to every call, such as `method` or `train=False`.
 
     Examples:
@@ -51,47 +37,9 @@ def inference(model: Any, variables: Any = _NOT_GIVEN, /, **options: Any) -> "Pr
         ...     predict(x).shape
         (5, 2)
     """
-    if isinstance(model, nnx.Module):
-        if variables is not _NOT_GIVEN:
-            raise InvalidArgumentError(
-                "variables was given, but an NNX module holds its own. Call inference(model)."
-            )
-        with collected():
-            graph, variables = nnx.split(model)
-        apply = functools.partial(_call_nnx, graph)
-    elif not isinstance(model, nn.Module) and not callable(model):
-        raise InvalidArgumentError(
-            f"model is a {type(model).__name__}. Pass a Linen module, an NNX module or a function."
-        )
-    elif variables is _NOT_GIVEN:
-        raise InvalidArgumentError(
-            "variables is missing. Call inference(model, variables), with {} if there are none."
-        )
-    else:
-        apply = functools.partial(_call_linen, model) if isinstance(model, nn.Module) else model
-    return Predictor(
-        apply, variables, options, getattr(model, "__qualname__", type(model).__name__)
-    )
-
-
-def _call_linen(model: nn.Module, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return model.apply(variables, *args, **kwargs)
-    except _WRONG_VARIABLES as error:
-        raise InvalidArgumentError(
-            "variables do not match the model and its input. Pass the whole result of "
-            f"model.init, with every collection. Flax says: {error}"
-        ) from error
-
-
-def _call_nnx(
-    graph: Any, state: Any, /, *args: Any, method: Any = "__call__", **kwargs: Any
-) -> Any:
-    model = nnx.merge(graph, state, copy=True)
-    model.eval()
-    if isinstance(method, str):
-        return getattr(model, method)(*args, **kwargs)
-    return getattr(method, "__func__", method)(model, *args, **kwargs)
+    apply, variables = apply_and_variables(model, variables)
+    name = getattr(model, "__qualname__", type(model).__name__)
+    return Predictor(apply, variables, options, name, isinstance(model, nnx.Module))
 
 
 @jax.tree_util.register_static
@@ -99,18 +47,18 @@ class _Flags(tuple[tuple[str, Any], ...]):
     """The keyword arguments that stay Python values."""
 
 
-class _Guard(EscapeGuard):
-    """Also refuses a function without an array to return. An escape is the better explanation."""
+class _Loaded(NamedTuple):
+    """One value, so that a call sees all of an update or a close, or none of it.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.returned_array = [False]
+    Attributes:
+        predict: `pure`, until a call is seen to change the model, and from then on a `Carrier`.
+    """
 
-    def run(self, fn: Any, trace: Any) -> Any:
-        staged = super().run(fn, trace)
-        if not self.returned_array[0]:
-            raise no_array_error("model")
-        return staged
+    predict: Callable[..., Any]
+    weights: Arguments
+    recipe: Recipe
+    template: Template
+    stateful: Callable[..., Any]
 
 
 class Predictor:
@@ -126,41 +74,47 @@ class Predictor:
     """
 
     def __init__(
-        self, apply: Callable[..., Any], variables: Any, options: dict[str, Any], name: str
+        self,
+        apply: Apply,
+        variables: Any,
+        options: dict[str, Any],
+        name: str,
+        sets_eval_mode: bool = False,
     ) -> None:
-        packing, guard = Packing(variables), _Guard()
-        returned_array = guard.returned_array
-
-        def predict(weights: Any, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = apply(
-                packing.unpack(weights), *args, **{**options, **dict(flags or ()), **kwargs}
-            )
-            returned_array[0] = any(map(is_array, jax.tree.leaves(result)))
-            return result
-
-        predict.__name__ = predict.__qualname__ = name
-        self._packing, self._lock = packing, threading.RLock()
-        # One attribute, so that a call sees all of an update or a close, or none of it.
-        self._open: tuple[Callable[..., Any], tuple[jax.Array, ...]] | None
-        dispatcher = Dispatcher(Policy(shares=False), guard, lock=self._lock)
-        self._open = dispatcher.bind(predict), packing.load(variables)
+        template, weights = split(variables)
+        packing, self._lock = Packing(weights), threading.RLock()
+        recipe = Recipe(apply, options, name, sets_eval_mode, packing, self._lock, OwnCache())
+        pure, stateful = compile_model(recipe, template)
+        self._open: _Loaded | None
+        self._open = _Loaded(pure, packing.load(weights), recipe, template, stateful)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's result, as JAX arrays. Keyword booleans and strings stay Python values."""
-        predict, weights = self._open or self._closed()
+        loaded = self._open or self._closed()
         flags = None
         if kwargs:
             names = sorted(name for name, value in kwargs.items() if isinstance(value, bool | str))
             flags = _Flags((name, kwargs.pop(name)) for name in names) or None
         try:
-            return predict(weights, flags, *args, **kwargs)
+            return loaded[0](loaded[1], flags, *args, **kwargs)
+        except ChangesState as change:
+            changed = change.names
         except (RuntimeError, ValueError) as error:
-            if any(array.is_deleted() for array in weights):
+            if any_deleted(loaded.weights):
                 raise ClosedError(
                     "The predictor's weights were deleted. It shares the arrays that it was "
                     "given, and a step has since donated them. Call update(new_variables)."
                 ) from error
             raise
+        self._start_carrying(changed)
+        return self(*args, **dict(flags or ()), **kwargs)
+
+    def _start_carrying(self, names: list[Name]) -> None:
+        with self._lock:
+            loaded = self._open or self._closed()
+            if not isinstance(loaded.predict, Carrier):
+                carrier = Carrier(loaded.recipe, loaded.template, loaded.stateful, names)
+                self._open = loaded._replace(predict=carrier)
 
     def batched(self, data: Any, batch_size: int = 256, *, progress: bool | None = None) -> Any:
         """Predict for data of any length with one compiled shape, and return NumPy arrays.
@@ -181,13 +135,30 @@ class Predictor:
             return gather(((self(x), count) for x, count in batches), batch_size, total, advance)
 
     def update(self, variables: Any) -> None:
-        """Swap in weights of the same shapes and dtypes, or an NNX module's, without compiling."""
-        if isinstance(variables, nnx.Module):
-            with collected():
-                variables = nnx.state(variables)
+        """Swap in new variables or a new module, with the same shapes and dtypes.
+
+        Carried state starts again from theirs. If their static fields differ, the model is traced
+        again, and compiled if it then computes something else.
+        """
         with self._lock:
-            predict, _ = self._open or self._closed()
-            self._open = predict, self._packing.load(variables)
+            loaded = self._open or self._closed()
+            packing = loaded.recipe.packing
+            template, weights = split_update(variables, loaded.template, packing.types)
+            loaded = loaded._replace(weights=packing.load(weights))
+            if template != loaded.template:
+                pure, stateful = compile_model(loaded.recipe, template)
+                loaded = loaded._replace(predict=pure, template=template, stateful=stateful)
+            elif isinstance(loaded.predict, Carrier):
+                # A new one, since a call that has read the old weights may be waiting for the old.
+                loaded = loaded._replace(predict=loaded.predict.restarted())
+            self._open = loaded
+
+    def reset(self) -> None:
+        """Put carried state, such as a KV cache, back to what the predictor was last given."""
+        with self._lock:
+            loaded = self._open or self._closed()
+            if isinstance(loaded.predict, Carrier):
+                self._open = loaded._replace(predict=loaded.predict.restarted())
 
     def close(self) -> None:
         """Let go of the weights and the compiled programs. Dropping the predictor does too."""

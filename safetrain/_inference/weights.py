@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from safetrain._support import difference, is_array, type_name
-from safetrain.errors import InvalidArgumentError
+from safetrain._inference.template import Name, Named, types_of
+from safetrain._support import is_array, type_name
+
+Arguments = tuple[jax.Array, ...]
 
 # Each argument of a call costs more than copying a small array does, so small arrays of one type
 # travel stacked. The total is bounded because the caller may keep its own copy of them.
@@ -17,13 +19,11 @@ _WORTH_PACKING = 16
 
 
 class Packing:
-    """Where each leaf of a tree of weights is among the arguments. It holds no array."""
+    """Where each weight is among the arguments. It holds no array."""
 
-    def __init__(self, tree: Any) -> None:
-        leaves, self._structure = jax.tree.flatten(tree)
-        self._types = _types(tree)
-        self._fixed = {i: leaf for i, leaf in enumerate(leaves) if not _is_weight(leaf)}
-        arrays = {i: _as_array(leaf) for i, leaf in enumerate(leaves) if _is_weight(leaf)}
+    def __init__(self, weights: Named) -> None:
+        self._names, self.types, leaves = list(weights), types_of(weights), list(weights.values())
+        arrays = dict(enumerate(map(_as_array, leaves)))
         self._shardings = {i: _pinned(array) for i, array in arrays.items()}
         self._weak = {
             i for i, x in arrays.items() if jax.typeof(leaves[i]).weak_type and not x.ndim
@@ -31,15 +31,9 @@ class Packing:
         self._packs = _packs({i: x for i, x in arrays.items() if i not in self._weak})
         self._alone = sorted(arrays.keys() - {i for pack in self._packs for i in pack})
 
-    def load(self, tree: Any) -> tuple[jax.Array, ...]:
-        """The arguments for `tree`, which must match the tree that this packing was made from."""
-        if problem := difference(self._types, _types(tree)):
-            raise InvalidArgumentError(
-                f"The new weights do not match the model's: {problem}. Pass weights with the "
-                "same tree, shapes and dtypes, or make a new predictor. The old ones still work."
-            )
-        named = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-        leaves = [named[name] for name in self._types]
+    def load(self, weights: Named) -> Arguments:
+        """The arguments for `weights`, which must have these `types`."""
+        leaves = [weights[name] for name in self._names]
         placed: dict[int, Any] = {}
         for i in self._alone:  # Tied weights stay one array.
             if id(leaves[i]) not in placed:
@@ -62,9 +56,18 @@ class Packing:
             leaf = jax.device_get(leaf)
         return jax.device_put(leaf, sharding)
 
-    def unpack(self, arguments: tuple[jax.Array, ...]) -> Any:
-        """The tree of weights, inside a traced function."""
-        leaves = {**self._fixed, **dict(zip(self._alone, arguments, strict=False))}
+    def copies(self, arguments: Arguments, names: list[Name]) -> Named:
+        """Those of these weights that exist, in buffers that may be donated."""
+        wanted = {i: name for i, name in enumerate(self._names) if name in names}
+        leaves = dict(zip(self._alone, arguments, strict=False))
+        for pack, stack in zip(self._packs, arguments[len(self._alone) :], strict=False):
+            rows = {i: row for row, i in enumerate(pack) if i in wanted}
+            leaves |= {i: self._place(np.asarray(stack)[row], i) for i, row in rows.items()}
+        return {name: jax.device_put(leaves[i], may_alias=False) for i, name in wanted.items()}
+
+    def unpack(self, arguments: Arguments) -> Named:
+        """The weights, inside a traced function."""
+        leaves = dict(zip(self._alone, arguments, strict=False))
         # The row is counted at run time, so that XLA compiles one kernel for all rows of a stack.
         # Constant rows take four times as long to compile.
         rows = [arguments[-1]] if self._packs else []
@@ -73,7 +76,7 @@ class Packing:
                 rows.append(jax.lax.optimization_barrier(rows[-1] + 1))
             for i, row in zip(pack, rows, strict=False):
                 leaves[i] = jax.lax.dynamic_index_in_dim(stack, row, keepdims=False)
-        return self._structure.unflatten([leaves[i] for i in range(len(leaves))])
+        return {name: leaves[i] for i, name in enumerate(self._names)}
 
 
 def _packs(arrays: dict[int, Any]) -> list[list[int]]:
@@ -95,24 +98,9 @@ def _packs(arrays: dict[int, Any]) -> list[list[int]]:
     return packs
 
 
-def _is_weight(leaf: Any) -> bool:
-    return is_array(leaf) or isinstance(leaf, float | complex)
-
-
 def _as_array(leaf: Any) -> Any:
     return leaf if is_array(leaf) else np.asarray(leaf)
 
 
 def _pinned(array: Any) -> Any:
     return array.sharding if isinstance(array, jax.Array) and array.committed else None
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/") or "the array"
-
-
-def _types(tree: Any) -> dict[str, str]:
-    return {
-        _name(path): type_name(_as_array(leaf)) if _is_weight(leaf) else repr(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }

@@ -41,6 +41,7 @@ class Form:
     Attributes:
         tree: The pytree, down to its NNX objects.
         nodes: Which of that tree's leaves are NNX objects.
+        has_modules: Whether any of those is more than a Variable.
         graph: Their graph.
         contents: The structure of `(the tree's other leaves, the graph's state)`.
         statics: The leaves of `contents` that are no arrays, by position.
@@ -48,6 +49,7 @@ class Form:
 
     tree: PyTreeDef
     nodes: tuple[int, ...]
+    has_modules: bool
     graph: Any
     contents: PyTreeDef
     statics: dict[int, Any]
@@ -103,7 +105,10 @@ def take_apart(model: Any) -> tuple[Form, list[Leaf]]:
                 found += _leaves_of(entry, (*paths[node], *inside), outer[node])
     values, contents = jax.tree.flatten(([None if is_nnx(x) else x for x in outer], state))
     statics = {i: value for i, value in enumerate(values) if found[i] is None}
-    return Form(tree, nodes, graph, contents, statics), [leaf for leaf in found if leaf]
+    has_modules = any(isinstance(outer[i], nnx.Pytree) for i in nodes)
+    return Form(tree, nodes, has_modules, graph, contents, statics), [
+        leaf for leaf in found if leaf
+    ]
 
 
 def _leaves_of(entry: Any, path: Path, owner: Any) -> list[Leaf | None]:

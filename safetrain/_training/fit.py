@@ -152,52 +152,52 @@ def fit(
             "Choose a multiple of that."
         )
 
-    objective, handled, checkpoints = (
-        Objective(loss_fn, tx, model, weight_fn),
-        sys.exception(),
-        None,
-    )
+    def train(stack: contextlib.ExitStack) -> FitResult:
+        """A function of its own, so that an exception does not keep its locals."""
+        objective = Objective(loss_fn, tx, model, weight_fn)
+        state = DeviceState(objective, arrays, placement, seed, opt_state)
+        stack.callback(state.release)
+        if batch_size is None:
+            loss = functools.partial(objective.loss_of, state.carry, state.frozen)
+            refuse_ambiguous_list(data, "data", loss)
+            refuse_ambiguous_list(validation_data, "validation_data", loss)
+        engine = Engine(objective, placement, state, prefetch)
+        stack.callback(engine.release)
+        checkpoints = None
+        if checkpoint_dir is not None:
+            # Imported here, because Orbax takes most of a second.
+            from safetrain._training.checkpoints.resuming import Checkpoints, digests_of
+
+            settings = {
+                "seed": int(seed),
+                "shuffle": bool(shuffle),
+                "batch_size": batch_size and int(batch_size),
+                "accumulate": int(accumulate),
+                "eval_every": eval_every and int(eval_every),
+                "validation": validation is not None,
+                "early stopping": patience is not None,
+            }
+            with placement.active():
+                digests = digests_of(objective, state, training, validation)
+            checkpoints = Checkpoints(checkpoint_dir, model, arrays, state, settings, digests)
+            stack.callback(checkpoints.directory.wait)
+        run = Run(
+            plan=plan,
+            engine=engine,
+            outcome=Outcome(model, arrays, state, placement),
+            data=training,
+            validation=validation,
+            checkpoints=checkpoints,
+        )
+        run.train(progress)
+        return run.result(to_host)
+
+    handled = sys.exception()
     try:
         with contextlib.ExitStack() as stack:
-            state = DeviceState(objective, arrays, placement, seed, opt_state)
-            stack.callback(state.release)
-            if batch_size is None:
-                loss = functools.partial(objective.loss_of, state.carry, state.frozen)
-                refuse_ambiguous_list(data, "data", loss)
-                refuse_ambiguous_list(validation_data, "validation_data", loss)
-            engine = Engine(objective, placement, state, prefetch)
-            stack.callback(engine.release)
-            if checkpoint_dir is not None:
-                # Imported here, because Orbax takes most of a second.
-                from safetrain._training.checkpoints.resuming import Checkpoints, digests_of
-
-                settings = {
-                    "seed": int(seed),
-                    "shuffle": bool(shuffle),
-                    "batch_size": batch_size and int(batch_size),
-                    "accumulate": int(accumulate),
-                    "eval_every": eval_every and int(eval_every),
-                    "validation": validation is not None,
-                    "early stopping": patience is not None,
-                }
-                with placement.active():
-                    digests = digests_of(objective, state, training, validation)
-                checkpoints = Checkpoints(checkpoint_dir, model, arrays, state, settings, digests)
-                stack.callback(checkpoints.directory.wait)
-            run = Run(
-                plan=plan,
-                engine=engine,
-                outcome=Outcome(model, arrays, state, placement),
-                data=training,
-                validation=validation,
-                checkpoints=checkpoints,
-            )
-            run.train(progress)
-            return run.result(to_host)
+            return train(stack)
     except BaseException as error:
         clear_frames(error, handled)
-        del objective  # It holds the arrays that the user's functions captured.
-        run = checkpoints = None
         raise
 
 

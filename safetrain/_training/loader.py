@@ -51,7 +51,7 @@ class Loader:
 
     def position(self) -> str | None:
         """Where it is, as a Python literal, if it can say so as Grain's iterators do."""
-        holder = next((x for x in (self._data, self._iterator) if _saves_position(x)), None)
+        holder: Any = next((x for x in (self._data, self._iterator) if _saves_position(x)), None)
         if holder is None:
             return None
         leaves, tree = jax.tree.flatten(holder.get_state())

@@ -104,8 +104,9 @@ class Objective:
             trainable, state = self.optimizer.step(
                 grads, loss, carry.opt_state, [own[i] for i in model.trained], value_fn
             )
-            arrays = trainable, {i: own[i] for i in carry.rest}
-            return Carry(*like(arrays, carry[:2], "params"), state, carry.step + 1, carry.key_data)
+            rest = {i: own[i] for i in carry.rest}
+            trainable, rest = like((trainable, rest), carry[:2], "params")
+            return Carry(trainable, rest, state, carry.step + 1, carry.key_data)
 
         report = Report(metrics, weight)
         if ok is None:

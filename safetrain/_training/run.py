@@ -63,7 +63,7 @@ class Run:
             warnings.warn(
                 f"data ended after {progress.steps} of {plan.steps} steps, so training stopped "
                 "there. Pass an endless stream, or data that can be iterated again.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _reconsider_stop(self) -> None:

@@ -28,7 +28,7 @@ FIELDS = {"format", "types", "settings", "progress"}
 def read(folder: epath.Path, record: Any) -> Checkpoint:
     """Its arrays are named `(path,)` and `("best", path)`, until `rename` has run."""
     progress = Progress.from_json(record["progress"])
-    listed = [((path,), kind) for path, kind in record["types"]]
+    listed: list[tuple[Name, str]] = [((path,), kind) for path, kind in record["types"]]
     if progress.best_epoch is not None:
         listed += [(("best", *name), kind) for name, kind in listed if _is_of_model(name[0])]
     empty = {i: array for i, (_, kind) in enumerate(listed) if (array := _empty(kind)) is not None}
@@ -59,9 +59,9 @@ def rename(
             if path.startswith("trainable/") and i not in model.trained
         )
     checkpoint.arrays = {
-        (*best, *(names.get(path) or _likely_name(path))): array
-        for (*best, path), array in checkpoint.arrays.items()
-        if path in names or not path.endswith(untrained)
+        (*old[:-1], *(names.get(old[-1]) or _likely_name(old[-1]))): array
+        for old, array in checkpoint.arrays.items()
+        if old[-1] in names or not old[-1].endswith(untrained)
     }
 
 

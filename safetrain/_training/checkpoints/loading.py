@@ -43,7 +43,7 @@ def load_checkpoint(
         ...     float(safetrain.load_checkpoint(folder, {"w": 0.0}).params["w"])
         0.5
     """
-    model, given = None, {}
+    model, given = None, dict[int, Any]()
     if params is not None:
         model, given = split_model(params, model_state, wrt=lambda path, value: True)
     forms = {} if model is None else {model.names[i]: array for i, array in given.items()}
