@@ -61,12 +61,17 @@ class DeviceState:
 
     def _first_state(self, objective: Objective, trainable: list[Any]) -> Any:
         trainable, optimizer = list(map(in_device_memory, trainable)), objective.optimizer
-        leaves, tree = jax.tree.flatten(optimizer.examine(trainable, optimizer.init(trainable)))
-        # Any leaf may be an array that the caller keeps, such as an anchor or an injected rate.
-        # They are copied one at a time, so that the state is never held twice.
+        placement, state = self._placement, optimizer.init(trainable)
+        has_large = any(_is_large(leaf) for leaf in jax.tree.leaves(state))
+        own = optimizer.filled_by_init(trainable, state) if has_large else set()
+        leaves, tree = jax.tree.flatten(optimizer.examine(trainable, state))
+        # Any other leaf may be an array that the caller keeps, such as an anchor or an injected
+        # rate. They are copied one at a time, so that the state is never held twice.
+        is_own = [id(leaf) in own for leaf in leaves]
+        del state
         for i in range(len(leaves)):
-            leaves[i] = self._placement.copy_in(leaves[i])
-            if leaves[i].nbytes > _LARGE_BYTES:
+            leaves[i] = (placement.borrow if is_own[i] else placement.copy_in)(leaves[i])
+            if _is_large(leaves[i]):
                 leaves[i].block_until_ready()
         return tree.unflatten(leaves)
 
@@ -122,3 +127,7 @@ class DeviceState:
             if array is not None and not array.is_deleted():
                 array.delete()
         self.frozen.clear()
+
+
+def _is_large(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.nbytes > _LARGE_BYTES

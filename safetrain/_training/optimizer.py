@@ -1,5 +1,6 @@
 """The user's optimizer, as a pure function of a list of trained arrays."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,32 @@ class Optimizer:
 
     def init(self, trainable: list[Any]) -> Any:
         return self._tx.init(self._tree.unflatten(trainable))
+
+    def trace_init(self, trainable: list[Any]) -> Any:
+        """The jaxpr of `init`, or None: it alone may look at values."""
+        try:
+            return jax.make_jaxpr(functools.partial(self.init))(trainable)
+        except Exception:
+            return None
+
+    def filled_by_init(self, trainable: list[Any], state: Any) -> set[int]:
+        """The ids of the arrays in `state` that `init` makes anew for one place, such as zeros."""
+        trace, leaves = self.trace_init(trainable), jax.tree.leaves(state)
+        if trace is None or len(trace.jaxpr.outvars) != len(leaves):
+            return set()
+        fills = {
+            id(eqn.outvars[0])
+            for eqn in trace.jaxpr.eqns
+            if eqn.primitive.name == "broadcast_in_dim"
+            and not eqn.invars[0].aval.shape
+            and eqn.outvars[0].aval.shape
+        }
+        uses = collections.Counter(map(id, leaves))
+        return {
+            id(leaf)
+            for leaf, var in zip(leaves, trace.jaxpr.outvars, strict=True)
+            if id(var) in fills and uses[id(leaf)] == 1 and not jax.typeof(leaf).weak_type
+        }
 
     def examine(self, trainable: list[Any], state: Any) -> Any:
         """Find the keywords that it takes. Returns `state` in the form that it has after a step."""

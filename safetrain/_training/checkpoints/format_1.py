@@ -70,10 +70,11 @@ def _numbers(model: Model, arrays: Numbered) -> dict[str, int]:
     markers = {i: np.empty(0) for i in arrays}
     number = {id(marker): i for i, marker in markers.items()}
     params, model_state = model.join(markers)
+    rest: Any
     if isinstance(params, nnx.Module):
         with freeing_cycles():
-            _, variables, others = nnx.split(params, nnx.Param, ...)
-        trainable, rest = nnx.as_pure(variables), others
+            variables, rest = nnx.state(params, nnx.Param, ...)
+        trainable = nnx.as_pure(variables)
     else:
         floats = {id(markers[i]) for i, array in arrays.items() if is_inexact(array)}
         trainable = jax.tree.map(lambda x: x if id(x) in floats else None, params)

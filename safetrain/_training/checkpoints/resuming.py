@@ -130,14 +130,12 @@ def digests_of(
 ) -> dict[str, Any]:
     """What tells this run from others of the same shapes. Only a trace can speak for a function."""
     carry, optimizer, batch = state.carry, objective.optimizer, data.first_batch()
-    traces = [optimizer.trace]
-    with contextlib.suppress(jax.errors.JAXTypeError):  # `init` alone may look at values.
-        traces.append(jax.make_jaxpr(optimizer.init)(list(map(in_device_memory, carry.trainable))))
+    init = optimizer.trace_init(list(map(in_device_memory, carry.trainable)))
     return {
         "data": data.digest(),
         "number of examples": data.examples,
         "validation data": validation and validation.digest(),
-        "optimizer": of_jaxprs(*traces),
+        "optimizer": of_jaxprs(*filter(None, (optimizer.trace, init))),
         "loss function": of_jaxprs(objective.trace_gradient(carry, state.frozen, batch)),
         "batch": [type_name(leaf) for leaf in jax.tree.leaves(batch)],
     }
