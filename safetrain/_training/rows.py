@@ -16,40 +16,55 @@ class Rows:
         self._map = _releasable_map(array)
         per_block = _BLOCK_BYTES // max(array.nbytes // len(array), 1)
         self._per_block = max(1, min(per_block, len(array) // 4))
-        self._start, self._block = 0, np.empty((0, *array.shape[1:]), array.dtype)
+        self._block = np.empty((0, *array.shape[1:]), array.dtype)
+        self._start, self._places = 0, np.empty(0, int)
 
     def read(self, start: int, into: np.ndarray) -> None:
         """Fill `into` with the rows from `start` on."""
-        array, end = self._array, start + len(into)
-        if self._map is not None:
-            if not self._start <= start < end <= self._start + len(self._block):
-                self._block = self._block[:0].copy()  # So that two blocks never coexist.
-                ahead = min(max(end, start + self._per_block), len(array))
-                self._start, self._block = start, self._sweep(self._numbers(start, ahead))
-            into[:] = self._block[start - self._start : end - self._start]
-        elif self._order is None:
-            into[:] = array[start:end]
-        elif array.flags.c_contiguous:  # `take` would copy all of any other array.
-            array.take(self._order[start:end], 0, into, "clip")
+        end = start + len(into)
+        if self._map is not None and self._order is not None:
+            self._read_through_blocks(self._order, start, into)
+        elif self._order is not None:
+            _take(self._array, self._order[start:end], into)
         else:
-            into[:] = array[self._order[start:end]]
+            into[:] = self._array[start:end]
+            if self._map is not None:
+                self._map.madvise(mmap.MADV_DONTNEED)
 
-    def _numbers(self, start: int, end: int) -> np.ndarray:
-        return np.arange(start, end) if self._order is None else self._order[start:end]
+    def _read_through_blocks(self, order: np.ndarray, start: int, into: np.ndarray) -> None:
+        while len(into):
+            if not 0 <= start - self._start < len(self._places):
+                self._start = start
+                self._sweep(order[start : start + self._per_block])
+            places = self._places[start - self._start :][: len(into)]
+            _take(self._block, places, into[: len(places)])
+            start, into = start + len(places), into[len(places) :]
 
-    def _sweep(self, numbers: np.ndarray) -> np.ndarray:
+    def _sweep(self, numbers: np.ndarray) -> None:
         """Gather rows in one pass over the file, handing its pages back piece by piece.
 
         Touching a row maps up to megabytes around it, which count as this process's memory.
         """
-        block = np.empty((len(numbers), *self._array.shape[1:]), self._array.dtype)
-        places = np.argsort(numbers)
-        ordered = numbers[places]
-        cuts = np.flatnonzero(np.diff(ordered // self._per_block)) + 1
-        for where, rows in zip(np.split(places, cuts), np.split(ordered, cuts), strict=True):
-            block[where] = self._array[rows]
+        if len(self._block) < len(numbers):
+            self._block = np.empty((len(numbers), *self._array.shape[1:]), self._array.dtype)
+        # NumPy sorts the narrowest integers in linear time.
+        narrow = np.min_scalar_type(len(self._array) // self._per_block)
+        pieces = (numbers // self._per_block).astype(narrow)
+        by_piece = np.argsort(pieces, kind="stable")
+        ordered, done = numbers[by_piece], 0
+        for count in filter(None, np.bincount(pieces).tolist()):
+            _take(self._array, ordered[done : done + count], self._block[done : done + count])
             self._map.madvise(mmap.MADV_DONTNEED)
-        return block
+            done += count
+        self._places = np.empty_like(by_piece)
+        self._places[by_piece] = np.arange(len(numbers))
+
+
+def _take(array: np.ndarray, numbers: np.ndarray, into: np.ndarray) -> None:
+    if array.flags.c_contiguous and array.flags.aligned:  # `take` would copy all of any other.
+        array.take(numbers, 0, into, "clip")
+    else:
+        into[:] = array[numbers]
 
 
 def _releasable_map(array: np.ndarray) -> Any:

@@ -246,6 +246,10 @@ def test_a_memory_map_is_read_in_pieces(tmp_path):
             sizes.append(np.size(rows))
             return super().__getitem__(rows)
 
+        def take(self, rows, *args):
+            sizes.append(np.size(rows))
+            return super().take(rows, *args)
+
     np.ones((4096, 256), "f").tofile(tmp_path / "data")
     data = Watched(tmp_path / "data", "f", "r", shape=(4096, 256))
     result = fit(lambda p, x: ((p - x) ** 2).mean(), 0.0, optax.sgd(0.1), data, batch_size=32)
