@@ -1,5 +1,6 @@
 """Data given as a pytree of arrays, with one row for each example."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +9,11 @@ import jax
 import numpy as np
 
 from safetrain._support import count_examples
-from safetrain._training.chunks import Chunk, Grouping, check_dtype
+from safetrain._training.chunks import Chunk, Grouping, ShortSteps, check_dtype
 from safetrain._training.digests import of_data
 from safetrain._training.rows import Rows
+
+_TABLE_BYTES = 1 << 21
 
 
 class Arrays:
@@ -34,6 +37,9 @@ class Arrays:
         self._batch = min(batch_size or self.examples, self.examples)
         self._window = min(self._batch * accumulate, self.examples)
         self.steps = math.ceil(self.examples / self._window)
+        self._short = self.examples % self._window
+        self._row_bytes = sum(x.nbytes for x in self._leaves) // self.examples
+        self._cut = batch_size, accumulate
         self._seed, self._epoch = seed, -1
         self._readers: list[Rows] = []
 
@@ -43,45 +49,77 @@ class Arrays:
     def digest(self) -> int:
         return of_data(self._leaves)
 
-    def capacity(self, grouping: Grouping, pause: int | None) -> int:
-        """The steps in a full chunk, if `chunks` is usually asked for `pause` steps or an epoch."""
-        full, pause = self.examples // self._window, pause or self.steps
-        step_bytes = self._window * sum(x.nbytes for x in self._leaves) // self.examples
-        return grouping.capacity(step_bytes, pause if full == self.steps else min(pause, full))
-
     def chunks(
-        self, epoch: int, step: int, count: int, capacity: int = 1, fills: bool = False
+        self, epoch: int, step: int, count: int, grouping: Grouping, pause: int | None = None
     ) -> Iterator[Chunk]:
-        """The `count` steps from that step of that epoch on. A chunk may span several epochs."""
-        full, short = divmod(self.examples, self._window)
+        """The `count` steps from that step of that epoch on. A chunk may span several epochs.
+
+        Args:
+            pause: How many steps are usually asked for; by default, an epoch's.
+        """
+        table = self._table() if grouping.gathers else None
+        if table is not None:
+            for chunk in self._row_numbers.chunks(
+                epoch, step, count, grouping._replace(gathers=False), pause
+            ):
+                yield chunk._replace(table=table)
+            return
+        usual = min(pause or self.steps, self.steps - 1) if self._short else pause or self.steps
+        capacity = grouping.capacity(self._window * self._row_bytes, usual)
         while count:
-            if step < full:
-                steps = min(capacity, count, full - step if short else count)
-                steps, slots = (1, 1) if fills and steps < capacity else (steps, capacity)
-                size = self._window
-            else:
-                steps, slots, size = 1, 1, short
-            rows = self._read(epoch, step * self._window, steps * size, slots * size)
-            yield Chunk(self._groups(rows, slots, size), steps, size)
+            steps, slots = min(capacity, count), capacity
+            if grouping.fills:
+                steps = min(steps, self.steps - 1 - step) if self._short else steps
+                steps, slots = (steps, slots) if steps == slots else (1, 1)
+            yield self._chunk(epoch, step, steps, slots, grouping.fills)
             epochs, step = divmod(step + steps, self.steps)
             epoch, count = epoch + epochs, count - steps
 
     def one_pass(self) -> Iterator[Chunk]:
         """Every step, in a chunk of its own."""
-        return self.chunks(0, 0, self.steps)
+        return self.chunks(0, 0, self.steps, Grouping())
 
-    def _read(self, epoch: int, start: int, count: int, room: int) -> list[np.ndarray]:
-        """New arrays of `room` rows, of which the first `count` are filled."""
-        buffers = [_aligned((room, *x.shape[1:]), x.dtype) for x in self._leaves]
-        filled = 0
-        while filled < count:
-            length = min(count - filled, self.examples - start)
+    def _table(self) -> Any:
+        """A copy of small data, padded so that its length does not decide the program."""
+        rows = _TABLE_BYTES // max(self._row_bytes, 1)
+        if rows < self.examples:
+            return None
+        tables = [_aligned((rows, *x.shape[1:]), x.dtype) for x in self._leaves]
+        for table, leaf in zip(tables, self._leaves, strict=True):
+            table[: self.examples], table[self.examples :] = leaf, 0
+        return jax.device_put(self._structure.unflatten(tables))
+
+    @functools.cached_property
+    def _row_numbers(self) -> "Arrays":
+        return Arrays(np.arange(self.examples, dtype=np.int32), "data", *self._cut, self._seed)
+
+    def _chunk(self, epoch: int, step: int, steps: int, slots: int, fills: bool) -> Chunk:
+        rows, examples = self._read(epoch, step, steps, slots), np.full(steps, self._window)
+        ends = np.arange(self.steps - 1 - step, steps, self.steps)
+        examples[ends] = self._short or self._window
+        if slots == 1 or fills or not self._short:
+            return Chunk(self._groups(rows, examples[0]), examples)
+        # As many slots as any chunk needs, so that all run one program.
+        sources = np.zeros(math.ceil(slots / self.steps), int)
+        places = np.full(slots, -1, np.int32)
+        sources[: len(ends)], places[ends] = ends, np.arange(len(ends))
+        short = self._groups([x[sources, : self._short] for x in rows], self._short)
+        return Chunk(self._groups(rows, self._window), examples, ShortSteps(short, places))
+
+    def _read(self, epoch: int, step: int, steps: int, slots: int) -> list[np.ndarray]:
+        """New arrays of shape `(slots, window, ...)`, with one step's rows in each slot."""
+        window, done = self._window, 0
+        buffers = [_aligned((slots * window, *x.shape[1:]), x.dtype) for x in self._leaves]
+        while done < steps:
+            count = min(steps - done, self.steps - step)
+            start, length = done * window, min(count * window, self.examples - step * window)
             for reader, buffer in zip(self._readers_for(epoch), buffers, strict=True):
-                reader.read(start, buffer[filled : filled + length])
-            filled, epoch, start = filled + length, epoch + 1, 0
+                reader.read(step * window, buffer[start : start + length])
+                buffer[start + length : start + count * window] = 0
+            done, epoch, step = done + count, epoch + 1, 0
         for buffer in buffers:
-            buffer[count:] = 0
-        return buffers
+            buffer[steps * window :] = 0
+        return [x.reshape(slots, window, *x.shape[1:]) for x in buffers]
 
     def _readers_for(self, epoch: int) -> list[Rows]:
         if epoch != self._epoch:
@@ -92,14 +130,13 @@ class Arrays:
             self._epoch, self._readers = epoch, [Rows(leaf, order) for leaf in self._leaves]
         return self._readers
 
-    def _groups(self, rows: list[np.ndarray], slots: int, size: int) -> list[Any]:
-        """Steps of `size` rows, as their full batches and their short one."""
+    def _groups(self, rows: list[np.ndarray], size: int) -> list[Any]:
+        """The first `size` rows of each slot, as full batches and a short one."""
         count, short = divmod(size, self._batch)
 
         def group(first: int, batches: int, length: int) -> Any:
-            parts = (x.reshape(slots, size, *x.shape[1:]) for x in rows)
-            cut = (x[:, first : first + batches * length] for x in parts)
-            shaped = [x.reshape(slots, batches, length, *x.shape[2:]) for x in cut]
+            cut = (x[:, first : first + batches * length] for x in rows)
+            shaped = [x.reshape(len(x), batches, length, *x.shape[2:]) for x in cut]
             return self._structure.unflatten(shaped)
 
         cuts = (0, count, self._batch), (size - short, 1, short)

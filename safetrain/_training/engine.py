@@ -6,24 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.specialization import Policy
-from safetrain._compile.staging import Staged
-from safetrain._jax.convolution import with_loop_convolutions
+from safetrain._training import programs
 from safetrain._training.chunks import Chunk, Grouping
 from safetrain._training.device_state import DeviceState
-from safetrain._training.model import Numbered
-from safetrain._training.objective import Carry, FrozenArraysChange, Objective, Report
+from safetrain._training.objective import FrozenArraysChange, Objective, Report
 from safetrain._training.placement import Placement, in_device_memory
 from safetrain.errors import InvalidArgumentError
 
 # A small model saves dispatches by grouping steps. On the CPU a large one saves allocating its
 # temporaries, and groups few, since a dispatch cannot be interrupted.
 _SMALL_MODEL_BYTES = 1 << 22
-_STEPS_IF_SMALL, _STEPS_IF_LARGE = 64, 8
+_STEPS_IF_SMALL, _STEPS_IF_LARGE = 256, 8
 
 
 class Engine:
@@ -46,7 +43,11 @@ class Engine:
         objective.checks_gradients = not absorbs
         size = sum(x.nbytes for x in (*state.carried().values(), *state.frozen.values()))
         most = _STEPS_IF_SMALL if size <= _SMALL_MODEL_BYTES else _STEPS_IF_LARGE
-        self.grouping = Grouping(most, fills=_control_flow_stalls(carry.step))
+        self.grouping = Grouping(
+            most,
+            _control_flow_stalls(carry.step),
+            gathers=size <= _SMALL_MODEL_BYTES and placement.mesh is None,
+        )
         self._ok = placement.copy_in(np.True_)
         self._structure = None
 
@@ -55,21 +56,24 @@ class Engine:
         state = self._state
 
         def send(chunk: Chunk) -> Any:
-            groups = self._placement.batches(chunk.groups)
+            groups, short = self._placement.batches(chunk.groups), chunk.short
+            if short is not None:
+                short = short._replace(groups=self._placement.batches(short.groups))
+            data = groups, short, chunk.table, np.uint32(chunk.steps)
             while True:
                 self._bind()
                 try:
                     state.leaves, self._ok, outcome = self._train(
-                        state.leaves, self._ok, state.frozen, groups, np.uint32(chunk.steps)
+                        state.leaves, self._ok, state.frozen, *data
                     )
                 except FrozenArraysChange as change:
                     state.thaw(change.numbers)
                 else:
                     return outcome
 
-        for steps, examples, (done, report) in self._pipeline(send, chunks):
-            self.healthy = bool(done == steps)
-            _check_weights(report, min(int(done) + 1, steps), "data")
+        for examples, (done, report) in self._pipeline(send, chunks):
+            self.healthy = bool(done == len(examples))
+            _check_weights(report, min(int(done) + 1, len(examples)), "data")
             yield _first_steps(report, int(done), examples)
             if not self.healthy:
                 return
@@ -85,7 +89,7 @@ class Engine:
             groups = self._placement.batches(chunk.groups)
             return self._evaluate(state.leaves, state.frozen, groups, np.int32(index))
 
-        for _, examples, report in self._pipeline(send, chunks):
+        for examples, report in self._pipeline(send, chunks):
             _check_weights(report, 1, "validation_data")
             yield _first_steps(report, 1, examples)
 
@@ -107,14 +111,14 @@ class Engine:
             vars(bound).update(__name__=objective.loss.name, __qualname__=objective.loss.name)
             return Dispatcher(Policy(options)).bind(bound)
 
-        self._train = bind(training, _train, not self.grouping.fills)
-        self._evaluate = bind(evaluation, _evaluate)
+        self._train = bind(training, programs.train, not self.grouping.fills)
+        self._evaluate = bind(evaluation, programs.evaluate)
 
     def _pipeline(self, send: Callable[[Chunk], Any], chunks: Iterable[Chunk]) -> Iterator[Any]:
         waiting: collections.deque[Any] = collections.deque()
         for chunk in chunks:
             with self._placement.active():
-                waiting.append((chunk.steps, chunk.examples, send(chunk)))
+                waiting.append((chunk.examples, send(chunk)))
             if len(waiting) > self._ahead:
                 yield _fetch(*waiting.popleft())
         while waiting:
@@ -132,12 +136,12 @@ def _control_flow_stalls(array: jax.Array) -> bool:
     return any(device.platform == "gpu" for device in array.devices())
 
 
-def _fetch(steps: int, examples: int, outcome: Any) -> Any:
-    return steps, examples, jax.tree.map(np.array, outcome)
+def _fetch(examples: np.ndarray, outcome: Any) -> Any:
+    return examples, jax.tree.map(np.array, outcome)
 
 
-def _first_steps(report: Report, steps: int, examples: int) -> Report:
-    weights = np.full(steps, examples) if report.weight is None else report.weight[:steps]
+def _first_steps(report: Report, steps: int, examples: np.ndarray) -> Report:
+    weights = (examples if report.weight is None else report.weight)[:steps]
     return Report({name: values[:steps] for name, values in report.metrics.items()}, weights)
 
 
@@ -147,62 +151,3 @@ def _check_weights(report: Report, steps: int, data: str) -> None:
             f"weight_fn gave a batch of {data} a negative or non-finite weight. Return the number "
             "of items that the batch's loss is a mean over."
         )
-
-
-def _train(
-    objective: Objective,
-    structure: Any,
-    branch: bool,
-    leaves: list[Any],
-    ok: Any,
-    frozen: Numbered,
-    groups: list[Any],
-    steps: Any,
-) -> Any:
-    """Take the steps of one chunk. Without `branch`, no control flow depends on a value."""
-    start: Carry = structure.unflatten(leaves)
-    capacity = len(jax.tree.leaves(groups)[0])
-
-    def step(state: tuple[Carry, Any], window: list[Any]) -> Any:
-        carry, report, ok = objective.step(state[0], frozen, window, state[1], branch)
-        return (carry, ok), report
-
-    def run() -> Any:
-        if capacity == 1:
-            state, report = step((start, ok), _at(groups, 0))
-            return state, jax.tree.map(lambda x: x[None], report)
-        if not branch:
-            return jax.lax.scan(step, (start, ok), groups)
-        # Traced outside the loop, because the loop must be given the names of its metrics.
-        once = Staged(step, ((start, ok), _at(groups, 0)))
-        outline = once.out_tree.unflatten(once.jaxpr.outvars)[1]
-
-        def body(looping: Any) -> Any:
-            i, state, table = looping
-            state, report = once.evaluate(state, _at(groups, i))
-            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
-            return i + 1, state, jax.tree.map(write, table, report)
-
-        table = jax.tree.map(lambda _: jnp.zeros(capacity), outline)
-        first = np.uint32(0), (start, ok), table
-        return jax.lax.while_loop(lambda x: (x[0] < steps) & x[1][1], body, first)[1:]
-
-    (carry, still_ok), report = with_loop_convolutions(run)
-    return jax.tree.leaves(carry), still_ok, (carry.step - start.step, report)
-
-
-def _evaluate(
-    objective: Objective,
-    structure: Any,
-    leaves: list[Any],
-    frozen: Numbered,
-    groups: list[Any],
-    index: Any,
-) -> Report:
-    report = objective.evaluate(structure.unflatten(leaves), frozen, _at(groups, 0), index)
-    return jax.tree.map(lambda x: x[None], report)
-
-
-def _at(groups: list[Any], index: Any) -> list[Any]:
-    take = jax.lax.index_in_dim if isinstance(index, int) else jax.lax.dynamic_index_in_dim
-    return jax.tree.map(lambda x: take(x, index, keepdims=False), groups)

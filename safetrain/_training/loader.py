@@ -90,7 +90,8 @@ class Loader:
             if self._step > step:
                 runs = itertools.groupby(window, lambda x: [y.shape for y in jax.tree.leaves(x)])
                 groups = [jax.tree.map(_stack, *run) for _, run in runs]
-                yield Chunk(groups, 1, sum(len(jax.tree.leaves(batch)[0]) for batch in window))
+                examples = sum(len(jax.tree.leaves(batch)[0]) for batch in window)
+                yield Chunk(groups, np.array([examples]))
 
     def one_pass(self) -> Iterator[Chunk]:
         chunks = self.chunks(0, None)

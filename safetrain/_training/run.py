@@ -103,9 +103,8 @@ class Run:
         if isinstance(data, Loader):
             return data.chunks(progress.step_in_epoch, count)
         assert count is not None
-        grouping = self.engine.grouping
-        capacity = data.capacity(grouping, _soonest(plan.eval_every, plan.checkpoint_every))
-        return data.chunks(progress.epoch, progress.step_in_epoch, count, capacity, grouping.fills)
+        start, pause = progress.step_in_epoch, _soonest(plan.eval_every, plan.checkpoint_every)
+        return data.chunks(progress.epoch, start, count, self.engine.grouping, pause)
 
     def _record(self, report: Report, advance: Callable[..., None]) -> None:
         plan, progress, done = self.plan, self.progress, 0

@@ -1,0 +1,116 @@
+"""What one dispatch computes: the steps of a chunk, or one batch's validation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from safetrain._compile.staging import Staged
+from safetrain._jax.convolution import with_loop_convolutions
+from safetrain._training.chunks import ShortSteps
+from safetrain._training.model import Numbered
+from safetrain._training.objective import Carry, Objective, Report
+
+State = tuple[Carry, Any]
+"""The carry, and whether every step so far was finite."""
+
+
+def train(
+    objective: Objective,
+    structure: Any,
+    branch: bool,
+    leaves: list[Any],
+    ok: Any,
+    frozen: Numbered,
+    groups: list[Any],
+    short: ShortSteps | None,
+    table: Any,
+    steps: Any,
+) -> Any:
+    """Take the steps of one chunk. Without `branch`, no control flow depends on a value."""
+    start: Carry = structure.unflatten(leaves)
+
+    def step(state: State, window: list[Any]) -> tuple[State, Report]:
+        if table is not None:
+            window = [_rows(table, numbers) for numbers in window]
+        carry, report, ok = objective.step(state[0], frozen, window, state[1], branch)
+        return (carry, ok), report
+
+    def run() -> Any:
+        if _capacity(groups) == 1:
+            state, report = step((start, ok), _at(groups, 0))
+            return state, jax.tree.map(lambda x: x[None], report)
+        if not branch:
+            return jax.lax.scan(step, (start, ok), groups)
+        return _while_finite(step, (start, ok), groups, short, steps)
+
+    (carry, still_ok), report = with_loop_convolutions(run)
+    return jax.tree.leaves(carry), still_ok, (carry.step - start.step, report)
+
+
+def _while_finite(
+    step: Callable[..., Any], state: State, groups: list[Any], short: ShortSteps | None, steps: Any
+) -> tuple[State, Report]:
+    """Take up to `steps` steps. The report has a row for each slot."""
+
+    def has_more(looping: Any) -> Any:
+        i, (_, ok), _ = looping
+        return (i < steps) & ok
+
+    def advance(once: Staged, window: Callable[[Any], list[Any]], looping: Any) -> Any:
+        i, state, reports = looping
+        state, report = once.evaluate(state, window(i))
+        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
+        return i + 1, state, jax.tree.map(write, reports, report)
+
+    # Traced outside the loop, because the loop must be given the names of its metrics.
+    once = Staged(step, (state, _at(groups, 0)))
+    outline = once.out_tree.unflatten(once.jaxpr.outvars)[1]
+    first = np.uint32(0), state, jax.tree.map(lambda _: jnp.zeros(_capacity(groups)), outline)
+    full_step = functools.partial(advance, once, functools.partial(_at, groups))
+    if short is None:
+        return jax.lax.while_loop(has_more, full_step, first)[1:]
+
+    slot = functools.partial(_at, short.slots)
+    once_short = Staged(step, (state, _at(short.groups, 0)))
+    short_step = functools.partial(advance, once_short, lambda i: _at(short.groups, slot(i)))
+
+    def epoch(looping: Any) -> Any:
+        # Loops and not a `cond`, which would copy the state.
+        looping = jax.lax.while_loop(lambda x: has_more(x) & (slot(x[0]) < 0), full_step, looping)
+        return jax.lax.while_loop(lambda x: has_more(x) & (slot(x[0]) >= 0), short_step, looping)
+
+    return jax.lax.while_loop(has_more, epoch, first)[1:]
+
+
+def evaluate(
+    objective: Objective,
+    structure: Any,
+    leaves: list[Any],
+    frozen: Numbered,
+    groups: list[Any],
+    index: Any,
+) -> Report:
+    report = objective.evaluate(structure.unflatten(leaves), frozen, _at(groups, 0), index)
+    return jax.tree.map(lambda x: x[None], report)
+
+
+def _rows(table: Any, numbers: Any) -> Any:
+    def take(x: Any) -> Any:
+        return x.at[numbers].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.tree.map(take, table)
+
+
+def _capacity(groups: list[Any]) -> int:
+    return len(jax.tree.leaves(groups)[0])
+
+
+def _at(groups: Any, index: Any) -> Any:
+    if isinstance(index, int):
+        return jax.tree.map(lambda x: jax.lax.index_in_dim(x, index, keepdims=False), groups)
+    take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda x: take(x, index, keepdims=False), groups)
