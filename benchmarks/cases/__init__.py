@@ -17,6 +17,7 @@ NAMES = [
     "fit_repeated",
     "fit_small",
     "fit_large",
+    "fit_lora",
     "fit_streamed",
     "glow",
     "soak",

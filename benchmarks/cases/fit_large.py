@@ -12,6 +12,7 @@ CASE = Case(
     tolerance=2e-2,
     targets=(
         Target("At most 1.05x the donated loop's time", "time", 1.05, "well"),
+        Target("At most 1.1x the donated loop's peak", "array_peak", 1.1, "well"),
         Target("2x less peak memory than the loop without donation", "array_peak", 0.5, "common"),
     ),
 )

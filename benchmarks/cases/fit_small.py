@@ -3,22 +3,31 @@
 from benchmarks.spec import Case, Size, Target, Workload
 from benchmarks.workloads import fits, loops, mlp
 
+EVEN, SHORT = "1,536 rows", "1,797 rows"
+
 CASE = Case(
-    "Fitting a 64-32-10 MLP on digits: 100 epochs, batch 32",
-    {**fits.VARIANTS, "keras": "Keras 3's fit"},
+    "Fitting a 64-32-10 MLP on digits: 400 epochs, batch 64",
+    {**fits.VARIANTS, "scan": "lax.scan over each epoch", "keras": "Keras 3's fit"},
     unit="fit",
+    settings=(EVEN, SHORT),
     columns=("time", "first", "compiles"),
     plot=("time", "first"),
+    only={"common": (EVEN,), "keras": (EVEN,)},
     unchecked=("keras",),
     tolerance=1e-2,
-    targets=(Target("2x the donated loop's speed", "time", 1 / 2, "well"),),
+    targets=(
+        Target("2x the donated loop's speed", "time", 1 / 2, "well", EVEN),
+        Target("At most 1.1x the scan's time", "time", 1.1, "scan", EVEN),
+        Target("With a short last batch: at most 1.1x the scan's time", "time", 1.1, "scan", SHORT),
+    ),
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    data, widths, epochs = mlp.digits(), [64, 32, 10], size.pick(3, 100)
+    data = tuple(array[: 1536 if setting == EVEN else None] for array in mlp.digits())
+    widths, epochs = [64, 32, 10], size.pick(3, 400)
     if variant == "keras":
-        train = loops.keras_fit(mlp.weights(widths), data, epochs, 32)
+        train = loops.keras_fit(mlp.weights(widths), data, epochs, 64)
         return Workload(lambda i: train(), 2)
-    fit = fits.fitter(variant, widths, epochs, 32)
+    fit = fits.fitter(variant, widths, epochs, 64)
     return Workload(lambda i: fits.summary(fit(data)), 5)

@@ -21,6 +21,10 @@ CASE = Case(
     plot=("time", "peak"),
     tolerance=2e-2,
     targets=(
+        Target("At most 1.2x the mapped loop's time", "time", 1.2, "well", "1x data"),
+        Target(
+            "10x the data: at most 1.2x the mapped loop's time", "time", 1.2, "well", "10x data"
+        ),
         Target("10x the data: at most 1.1x the peak", "peak", 1.1, "1x data:safetrain", "10x data"),
         Target("10x the data: at most 11x the time", "time", 11, "1x data:safetrain", "10x data"),
     ),

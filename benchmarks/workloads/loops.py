@@ -40,13 +40,18 @@ def first_state(params: Any, tx: Any) -> Any:
     return params, tx.init(params), jnp.zeros(())
 
 
+def shuffled(examples: int, epoch: int) -> np.ndarray:
+    """`fit`'s order."""
+    return np.random.default_rng((0, epoch)).permutation(examples)
+
+
 def hand_fit(
     step: Any, params: Any, tx: Any, data: Any, epochs: int, size: int, donates: bool, *more: Any
 ) -> Any:
     """A shuffled loop over `step`, in `fit`'s order, that never waits for the device."""
     state = first_state(jax.tree.map(jnp.copy, params) if donates else params, tx)
     for epoch in range(epochs):
-        order = np.random.default_rng((0, epoch)).permutation(len(data[0]))
+        order = shuffled(len(data[0]), epoch)
         for start in range(0, len(order), size):
             rows = order[start : start + size]
             state = step(state, tuple(array[rows] for array in data), *more)
