@@ -122,7 +122,15 @@ def put(leaf: Any, sharding: Any) -> jax.Array:
 
 def in_device_memory(array: jax.Array) -> jax.Array:
     """`array`, or a copy of one that is offloaded to the host's memory."""
-    return place(array, _in_device_memory(array.sharding)) if array.committed else array
+    if not array.committed or array.sharding == _in_device_memory(array.sharding):
+        return array
+    # On the CPU, `jax.device_put` refuses an offloaded array that a program returned.
+    return _to_device_memory(array)
+
+
+@jax.jit
+def _to_device_memory(array: jax.Array) -> jax.Array:
+    return jax.device_put(array, jax.memory.Space.Device)
 
 
 def _in_device_memory(sharding: Any) -> Any:

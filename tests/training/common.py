@@ -1,6 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+
+from tests.probes import assert_same
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(22, 4)).astype("f")
@@ -23,3 +26,26 @@ def noisy_loss(params, batch, key, train):
 
 def batches(size):
     return [(X[i : i + size], Y[i : i + size]) for i in range(0, len(X), size)]
+
+
+def network(seed=0):
+    """It has trained weights, statistics and random state."""
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(
+        nnx.BatchNorm(4, rngs=rngs),
+        nnx.Dropout(0.2, rngs=rngs),
+        nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs),
+    )
+
+
+def module_loss(model, batch):
+    return jnp.mean((model(batch[0]) - batch[1]) ** 2)
+
+
+def assert_identical(a, b):
+    assert (a.history, a.steps, a.best_epoch) == (b.history, b.steps, b.best_epoch)
+    assert_same(jax.tree.leaves(a.params), jax.tree.leaves(b.params), rtol=0, atol=0)
+
+
+def contents(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}

@@ -12,17 +12,10 @@ from flax import nnx
 
 import safetrain
 from safetrain import fit
-from safetrain._training import engine
 from tests.probes import assert_same, compiles, no_compiles
 from tests.training.common import DATA, X, Y, batches, loss, noisy_loss, start
 
 ADAM = optax.adam(0.05)
-
-
-@pytest.fixture(params=[False, True], ids=["branching", "selecting"])
-def either_step(request, monkeypatch):
-    """The step that a CPU gets, then the one that a GPU gets."""
-    monkeypatch.setattr(engine, "_control_flow_stalls", lambda array: request.param)
 
 
 def by_hand(tx, size, epochs):
@@ -52,7 +45,7 @@ def by_hand(tx, size, epochs):
         (batches(4), {"accumulate": 2}),
     ],
 )
-def test_same_as_a_hand_loop_with_a_short_last_batch(data, options):
+def test_same_as_a_hand_loop_with_a_short_last_batch(data, options, either_step):
     result = fit(loss, start(), ADAM, data, epochs=3, shuffle=False, **options)
     assert_same((result.params, result.history["loss"]), by_hand(ADAM, 8, 3), atol=1e-5)
     assert (result.steps, type(result.history["loss"][0])) == (9, float)

@@ -120,7 +120,8 @@ class Checkpoints:
             raise refusal(
                 f"it is of a finished run, which differs in the {', the '.join(changed)}",
                 "Choose another directory to train anew, ask for more epochs or steps to go on "
-                "from it, or read it with load_checkpoint.",
+                "from it, or read it with load_checkpoint. Functions are compared by their traces, "
+                "which another version or setting of JAX can change too.",
             )
         return changed
 
