@@ -14,6 +14,7 @@ from benchmarks.results import Results
 _COLOURS = {
     "common": "#D55E00",
     "well": "#0072B2",
+    "scan": "#56B4E9",
     "safetrain": "#009E73",
     "safetrain_remat": "#6b3fa0",
 }
