@@ -178,7 +178,8 @@ def fit(
                 "early stopping": patience is not None,
             }
             with placement.active():
-                digests = digests_of(objective, state, training, validation)
+                digests = digests_of(objective, state, training, validation, opt_state is not None)
+            digests["min_delta"] = float(min_delta) if patience else None
             checkpoints = Checkpoints(checkpoint_dir, model, arrays, state, settings, digests)
             stack.callback(checkpoints.directory.wait)
         run = Run(

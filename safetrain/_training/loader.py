@@ -46,8 +46,11 @@ class Loader:
         return self._peeked[0]
 
     def digest(self) -> int:
-        """Of all of a list. Any other loader shows only its first batch without being read."""
-        return of_data(jax.tree.leaves(self._data if type(self._data) is list else self._peeked))
+        """Of all of a list. Any other loader shows only its first batch and its length."""
+        if type(self._data) is list:
+            return of_data(jax.tree.leaves(self._data))
+        length = [] if self.steps is None or self.is_one_shot else [np.array([self.steps])]
+        return of_data(jax.tree.leaves((self._peeked, length)))
 
     def position(self) -> str | None:
         """Where it is, as a Python literal, if it can say so as Grain's iterators do."""

@@ -109,6 +109,44 @@ def test_a_change_is_refused_when_finished_and_reported_when_not(what, tmp_path,
     assert len(caplog.messages) == 2
 
 
+def test_a_finished_run_is_told_from_one_that_differs_in_less_obvious_ways(tmp_path):
+    class Loader(list):
+        """Not a plain list, so it is not read whole."""
+
+    injected = optax.inject_hyperparams(optax.sgd)
+    states = [injected(rate).init(start()) for rate in (0.1, 0.2)]
+    stopping = {"validation_data": DATA, "patience": 2}
+    for what, (first, second) in {
+        "data": [{"data": Loader(batches(4)[:count])} for count in (2, 3)],
+        "optimizer": [{"tx": injected(0.1), "opt_state": state} for state in states],
+        "min_delta": [{**stopping, "min_delta": delta} for delta in (0.0, 10.0)],
+    }.items():
+        assert_identical(plain(tmp_path / what, **first), plain(tmp_path / what, **first))
+        with pytest.raises(CheckpointError, match=f"differs in the {what}"):
+            plain(tmp_path / what, **second)
+
+
+def test_damaged_frozen_weights_are_written_again(tmp_path, caplog):
+    wrt = {name: name != "w" for name in start()}
+    plain(tmp_path, wrt=wrt)
+    for file in tmp_path.glob("frozen-weights/arrays/**/d/*"):
+        file.write_bytes(b"cut")
+    with pytest.raises(CheckpointError, match="frozen-weights is missing or damaged"):
+        load_checkpoint(tmp_path)
+    result = plain(tmp_path, 3, wrt=wrt)
+    assert "written again" in caplog.text
+    assert_same(load_checkpoint(tmp_path, None).params["w"], result.params["w"])
+
+
+def test_the_users_files_in_numbered_folders_stay(tmp_path):
+    (tmp_path / "2024" / "arrays").mkdir(parents=True)
+    plain(tmp_path)
+    (tmp_path / "2" / "notes.txt").write_text("good")
+    assert plain(tmp_path, 5).steps == load_checkpoint(tmp_path).steps == 5
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["2", "2024", "4", "5"]
+    assert [x.name for x in (tmp_path / "2").iterdir()] == ["notes.txt"]
+
+
 def test_a_new_injected_rate_is_used(tmp_path):
     injected = optax.inject_hyperparams(optax.sgd)
     first = plain(tmp_path, tx=injected(0.1))

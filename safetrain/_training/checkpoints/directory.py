@@ -1,7 +1,6 @@
 """The checkpoints in a directory, which may hold the user's own files too."""
 
 import concurrent.futures
-import contextlib
 import logging
 import os
 import uuid
@@ -15,7 +14,7 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from safetrain._training.checkpoints import folders, format_1, format_2
-from safetrain._training.checkpoints.format_2 import Checkpoint, Damaged, Entry
+from safetrain._training.checkpoints.format_2 import Checkpoint, Entry
 from safetrain._training.model import Name
 from safetrain._training.placement import host_view
 from safetrain.errors import CheckpointError, InvalidArgumentError
@@ -99,7 +98,8 @@ class Directory:
                 if not _is_ours(self._frozen):
                     reason = f"its {self._frozen.name} is damaged, or is not safetrain's"
                     raise self.refusal(reason, "Move that away.")
-                self._frozen.rmtree()  # Of a run that never got as far as a checkpoint.
+                # It is damaged, or is of a run that never got as far as a checkpoint.
+                self._frozen.rmtree()
         if _as_on_first_process(is_needed):
             host = {name: host_view(array) for name, array in frozen.items()}
             self._in_background(lambda: format_2.write_frozen(self._frozen, host, entries))
@@ -116,10 +116,11 @@ class Directory:
     def _has_frozen(self, entries: dict[Name, Entry]) -> bool:
         if not _is_ours(self._frozen) or not folders.is_finished(self._frozen):
             return False
-        with contextlib.suppress(Damaged):
-            format_2.check_seal(record := folders.read_record(self._frozen))
-            return format_2.entries(record["arrays"]) == entries
-        return False
+        try:
+            return format_2.holds(self._frozen, entries)
+        except Exception as error:  # Orbax and TensorStore raise all kinds.
+            _log.warning("%s is damaged (%s), and is written again.", self._frozen, _brief(error))
+            return False
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Start to save it. Its arrays must not change until `wait` returns."""
@@ -135,7 +136,7 @@ class Directory:
             self.current = folder
             for other in others:
                 if other not in (previous, *self._damaged) and _is_ours(other):
-                    other.rmtree()
+                    folders.remove(other)
 
         self._in_background(write)
 
@@ -180,7 +181,7 @@ def _as_on_first_process(value: int) -> int:
 
 def _looks_like_ours(folder: epath.Path) -> bool:
     """Enough to try to read it, and to report it if that fails."""
-    return any((folder / item).exists() for item in ("arrays", "record"))
+    return any((folder / item).exists() for item in ("arrays/_METADATA", "record/metadata"))
 
 
 def _is_ours(folder: epath.Path) -> bool:

@@ -15,6 +15,8 @@ from etils import epath
 
 from safetrain._training.model import Name
 
+_WRITTEN = ("arrays", "_CHECKPOINT_METADATA", "commit_success.txt", "record")
+
 
 def write(folder: epath.Path, arrays: dict[Name, np.ndarray], record: dict[str, Any]) -> None:
     """Make `folder`, which must not exist. Every process calls this, and the first writes."""
@@ -33,6 +35,17 @@ def write(folder: epath.Path, arrays: dict[Name, np.ndarray], record: dict[str, 
     )
     with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
         checkpointer.save(folder, args=ocp.args.Composite(**items))
+
+
+def remove(folder: epath.Path) -> None:
+    """Delete what `write` made, and leave what the user has put beside it."""
+    found = {item.name: item for item in folder.iterdir()}
+    ours = [found[name] for name in _WRITTEN if name in found]
+    for item in [folder] if len(ours) == len(found) else ours:
+        if item.is_dir():
+            item.rmtree()
+        else:
+            item.unlink()
 
 
 def read_record(folder: epath.Path) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from safetrain._training.model import Name
 from safetrain._training.placement import host_view
 
 FORMAT = 2
+_PART_BYTES = 1 << 25
 
 
 class Damaged(Exception):
@@ -97,6 +99,21 @@ def write_frozen(
     folder: epath.Path, arrays: dict[Name, np.ndarray], frozen: dict[Name, Entry]
 ) -> None:
     folders.write(folder, arrays | {("step",): np.asarray(0)}, _sealed(arrays=_rows(frozen)))
+
+
+def holds(folder: epath.Path, frozen: dict[Name, Entry]) -> bool:
+    """Whether those arrays were written to it. Raises if they were, and cannot be read back."""
+    check_seal(record := folders.read_record(folder))
+    if entries(record["arrays"]) != frozen:
+        return False
+    part, size = {}, 0
+    for name, entry in frozen.items():  # In parts, so as not to hold a second copy.
+        part[name], size = entry, size + math.prod(entry.shape) * entry.dtype.itemsize
+        if size >= _PART_BYTES:
+            read_verified(folder, part)
+            part, size = {}, 0
+    read_verified(folder, part)
+    return True
 
 
 def read_verified(folder: epath.Path, wanted: dict[Name, Entry]) -> dict[Name, np.ndarray]:

@@ -14,7 +14,7 @@ from safetrain._training.checkpoints.directory import Directory
 from safetrain._training.checkpoints.format_2 import Checkpoint, Entry
 from safetrain._training.data import Data
 from safetrain._training.device_state import DeviceState
-from safetrain._training.digests import of_jaxprs
+from safetrain._training.digests import of_array, of_jaxprs
 from safetrain._training.history import Progress
 from safetrain._training.loader import Loader
 from safetrain._training.model import Model, Name, Numbered, type_difference
@@ -121,22 +121,31 @@ class Checkpoints:
                 f"it is of a finished run, which differs in the {', the '.join(changed)}",
                 "Choose another directory to train anew, ask for more epochs or steps to go on "
                 "from it, or read it with load_checkpoint. Functions are compared by their traces, "
-                "which another version or setting of JAX can change too.",
+                "which another version or setting of JAX can change too, and a loader by its "
+                "length and first batch, so give one that shuffles a seed.",
             )
         return changed
 
 
 def digests_of(
-    objective: Objective, state: DeviceState, data: Data, validation: Data | None
+    objective: Objective,
+    state: DeviceState,
+    data: Data,
+    validation: Data | None,
+    was_given_opt_state: bool,
 ) -> dict[str, Any]:
     """What tells this run from others of the same shapes. Only a trace can speak for a function."""
     carry, optimizer, batch = state.carry, objective.optimizer, data.first_batch()
     init = optimizer.trace_init(list(map(in_device_memory, carry.trainable)))
+    of_optimizer = of_jaxprs(*filter(None, (optimizer.trace, init)))
+    if was_given_opt_state:  # It may hold another injected rate.
+        for leaf in jax.tree.leaves(carry.opt_state):
+            of_optimizer = of_array(leaf, of_optimizer)
     return {
         "data": data.digest(),
         "number of examples": data.examples,
         "validation data": validation and validation.digest(),
-        "optimizer": of_jaxprs(*filter(None, (optimizer.trace, init))),
+        "optimizer": of_optimizer,
         "loss function": of_jaxprs(objective.trace_gradient(carry, state.frozen, batch)),
         "batch": [type_name(leaf) for leaf in jax.tree.leaves(batch)],
     }
