@@ -101,17 +101,26 @@ class TrainStep:
         except FrozenArraysChange as change:
             thawed = _thawed(state, change.numbers)
         except (RuntimeError, ValueError) as error:
+            if "donate" in str(error) and _shares_arrays(state.carry, batch):
+                raise ConsumedArrayError(
+                    "batch holds arrays of state, which this step consumes. Pass copies of them, "
+                    "or read them from the first argument of loss_fn."
+                ) from error
             if "has been deleted" not in str(error):
                 raise
             raise ConsumedArrayError(
                 "This step reads an array that another step has consumed, such as the other "
                 "network's parameters in a GAN. loss_fn is compiled once, and keeps the arrays "
-                "that it closed over then. Pass the current ones in the batch instead: "
-                "step(state, (batch, other_state.params))."
+                "that it closed over then. Pass the other's current state in the batch instead, "
+                "as step(state, (batch, other_state)), and read its .params in loss_fn."
             ) from error
         else:
             return StepState(carry, state.model, state.frozen), metrics
         return self(thawed, batch)
+
+
+def _shares_arrays(first: Any, second: Any) -> bool:
+    return not set(map(id, jax.tree.leaves(first))).isdisjoint(map(id, jax.tree.leaves(second)))
 
 
 def _thawed(state: StepState, numbers: list[int]) -> StepState:
