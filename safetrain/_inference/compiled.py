@@ -1,23 +1,26 @@
 """A model as compiled functions of its weights, and of the state that its calls change."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.errors
 import jax
 from flax import nnx
 
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.programs import OwnCache
-from safetrain._compile.specialization import Policy, any_deleted
+from safetrain._compile.specialization import Policy
 from safetrain._guard.guard import EscapeGuard
+from safetrain._inference.inputs import watch
 from safetrain._inference.models import Apply
-from safetrain._inference.template import Name, Named, Template, split
+from safetrain._inference.template import Name, Named, Template, random_state, split
 from safetrain._inference.throughput import no_array_error
 from safetrain._inference.weights import Arguments, Packing
-from safetrain._jax.intercept import untransformed
-from safetrain._nnx.form import set_eval_mode
+from safetrain._jax.jaxprs import used_inputs
+from safetrain._nnx.form import in_eval_mode, is_nnx
 from safetrain._support import is_array
-from safetrain.errors import ClosedError, InvalidArgumentError
+from safetrain.errors import InvalidArgumentError
 
 
 class ChangesState(Exception):
@@ -46,6 +49,28 @@ class Recipe(NamedTuple):
     cache: OwnCache
 
 
+class Compiled(NamedTuple):
+    """The ways to call a model of one form. The last arguments are `weights, flags, *inputs`.
+
+    Attributes:
+        pure: Returns the result, or raises `ChangesState`.
+        stateful: First takes a `State`, which it consumes. Returns the result and the next state.
+        detached: For use inside a transformation, where nothing can be carried. First takes the
+            names of what has been. It refuses a call that reads any of that, or that changes more
+            than random state that it does not use, as `nnx.RNN` does.
+    """
+
+    template: Template
+    pure: Callable[..., Any]
+    stateful: Callable[..., Any]
+    detached: Callable[..., Any]
+
+
+@jax.tree_util.register_static
+class Static(tuple[Any, ...]):
+    """An argument that stays a Python value."""
+
+
 class _Guard(EscapeGuard):
     """Also refuses a function without an array to return. An escape is the better explanation."""
 
@@ -60,33 +85,52 @@ class _Guard(EscapeGuard):
         return staged
 
 
-def compile_model(recipe: Recipe, template: Template) -> tuple[Callable[..., Any], ...]:
-    """`pure(weights, flags, *inputs)`, and `stateful(state, weights, flags, *inputs)`.
-
-    The first returns the result, or raises `ChangesState`. The second consumes `state`, and returns
-    the result and the next state.
-    """
+def compile_model(recipe: Recipe, template: Template) -> Compiled:
     did_work = [False]
 
-    def run(state: State, weights: Arguments, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = recipe.packing.unpack(weights)
+    def run(state: State, given: Named, flags: Any, args: Any, kwargs: Any) -> tuple[Any, State]:
+        with_changes = watch((args, kwargs))
         options = {**recipe.options, **dict(flags or ()), **kwargs}
         result, after = _call(recipe, state, given, args, options)
+        result = with_changes(result)
         did_work[0] = any(map(is_array, jax.tree.leaves((result, after))))
         return result, after
 
+    def stateful(state: State, weights: Arguments, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run(state, recipe.packing.unpack(weights), flags, args, kwargs)
+
     def pure(weights: Arguments, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result, after = run(State(template, {}), weights, flags, *args, **kwargs)
+        result, after = stateful(State(template, {}), weights, flags, *args, **kwargs)
         if after.arrays or after.template is not template:
             raise ChangesState(list(after.arrays))
         return result
+
+    def detached(
+        carried: Static, weights: Arguments, flags: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        given, stale = recipe.packing.unpack(weights), set(carried)
+        random = random_state(template.join(given))
+
+        def call(arrays: list[Any], inputs: Any) -> Any:
+            named = dict(zip(given, arrays, strict=True))
+            result, after = run(State(template, {}), named, flags, *inputs)
+            if after.template is not template or after.arrays.keys() - random:
+                raise nested_call_error()
+            stale.update(after.arrays)
+            return result
+
+        arguments = list(given.values()), (args, kwargs)
+        used = used_inputs(jax.make_jaxpr(call)(*arguments))
+        if stale.intersection(itertools.compress(given, used)):
+            raise nested_call_error()
+        return call(*arguments)
 
     def bind(fn: Any, **options: Any) -> Callable[..., Any]:
         fn.__name__ = fn.__qualname__ = recipe.name
         policy = Policy(options, own_cache=recipe.cache)
         return Dispatcher(policy, _Guard(did_work), lock=recipe.lock).bind(fn)
 
-    return bind(pure), bind(run, donate_argnums=0)
+    return Compiled(template, bind(pure), bind(stateful, donate_argnums=0), bind(detached))
 
 
 def _call(
@@ -94,11 +138,17 @@ def _call(
 ) -> tuple[Any, State]:
     def build() -> Any:
         variables = state.template.join(given | state.arrays)
-        if recipe.sets_eval_mode:
-            set_eval_mode(variables)
-        return variables
+        return in_eval_mode(variables) if recipe.sets_eval_mode else variables
 
-    result, after = recipe.apply(build(), *args, **kwargs)
+    try:
+        result, after = recipe.apply(build(), *args, **kwargs)
+    except flax.errors.TraceContextError as error:
+        if any(map(is_nnx, jax.tree.leaves(recipe.options, is_nnx))):
+            error.add_note(
+                "The options of inference cannot change. Pass an object that does, such as rngs, "
+                "to each call instead: predict(x, rngs=rngs)."
+            )
+        raise
     if after is None:
         return result, state
     (before, _), (template, arrays) = (split(_without_sown(x)) for x in (build(), after))
@@ -114,42 +164,9 @@ def _without_sown(variables: Any) -> Any:
     return variables
 
 
-class Carrier:
-    """Calls `stateful` as if it were `pure`, one call at a time, on a state of its own.
-
-    Args:
-        names: Of the arrays that calls are known to replace. With copies of those from the start,
-            the first call runs the same program as the next.
-    """
-
-    def __init__(
-        self, recipe: Recipe, template: Template, stateful: Callable[..., Any], names: list[Name]
-    ) -> None:
-        self._recipe, self._template, self._stateful = recipe, template, stateful
-        self._names = names
-        self._state: State | None = None
-
-    def restarted(self) -> "Carrier":
-        return Carrier(self._recipe, self._template, self._stateful, self._names)
-
-    def __call__(self, weights: Arguments, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not untransformed():
-            raise InvalidArgumentError(
-                "This predictor carries state from call to call, such as a KV cache or random "
-                "state, so it cannot be called inside jit, grad, vmap or scan. Move the "
-                "transformation into the model, or into a function that inference is given."
-            )
-        with self._recipe.lock:
-            if self._state is None:
-                self._state = State(
-                    self._template, self._recipe.packing.copies(weights, self._names)
-                )
-            try:
-                result, self._state = self._stateful(self._state, weights, flags, *args, **kwargs)
-            except (RuntimeError, ValueError) as error:
-                if "deleted" in str(error) and any_deleted(list(self._state.arrays.values())):
-                    raise ClosedError(
-                        "The predictor's state was lost in a call that failed. Call reset()."
-                    ) from error
-                raise
-            return result
+def nested_call_error() -> InvalidArgumentError:
+    return InvalidArgumentError(
+        "This predictor carries state from call to call, such as a KV cache or random state, so it "
+        "cannot be called inside jit, grad, vmap or scan. Move the transformation into the model, "
+        "or into a function that inference is given."
+    )

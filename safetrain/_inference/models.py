@@ -1,5 +1,6 @@
 """Call each kind of model in one way: `apply(variables, *inputs) -> result, variables after`."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,14 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from safetrain._nnx.form import is_equinox, is_nnx
+from safetrain._nnx.form import in_eval_mode, is_equinox, is_nnx
 from safetrain.errors import InvalidArgumentError
 
 Apply = Callable[..., tuple[Any, Any]]
 """`variables after` is None if the call cannot have changed them."""
 
 NOT_GIVEN: Any = object()
+_Path = tuple[str, ...]
 _WRONG_VARIABLES = (
     flax.errors.ScopeParamShapeError,
     flax.errors.ScopeParamNotFoundError,
@@ -42,8 +44,9 @@ def apply_and_variables(model: Any, variables: Any) -> tuple[Apply, Any]:
         raise InvalidArgumentError(
             "variables is missing. Call inference(model, variables), with {} if there are none."
         )
-    call = _call_linen if isinstance(model, nn.Module) else _call_function
-    return functools.partial(call, model), variables
+    if isinstance(model, nn.Module):
+        return functools.partial(_call_linen, model, {("intermediates",)}), variables
+    return functools.partial(_call_function, model), variables
 
 
 def _call_function(fn: Callable[..., Any], variables: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,30 +63,52 @@ def _call_method(model: Any, /, *args: Any, method: Any = "__call__", **kwargs: 
 
 
 def _call_equinox(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    import equinox  # The user's model is made of it.
-
-    return _call_method(equinox.nn.inference_mode(model), *args, **kwargs), None
+    return _call_method(in_eval_mode(model), *args, **kwargs), None
 
 
-def _call_linen(model: nn.Module, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_linen(
+    model: nn.Module, sown: set[_Path], variables: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`sown` is where calls have been seen to sow. Flax may skip a module that it has traced."""
+    is_mutable = kwargs.get("mutable", False) is not False
+    watch = nn.intercept_methods(functools.partial(_noting_sow, sown))
     try:
-        result = model.apply(variables, *args, **kwargs)
+        with watch if is_mutable else contextlib.nullcontext():
+            result = model.apply(variables, *args, **kwargs)
     except _WRONG_VARIABLES as error:
         raise InvalidArgumentError(
             "variables do not match the model and its input. Pass the whole result of "
             f"model.init, with every collection. Flax says: {error}"
         ) from error
-    if kwargs.get("mutable", False) is False:
+    if not is_mutable:
         return result, None
-    after = {name: new for name, new in result[1].items() if not _is_sown(name, new, variables)}
-    return result, flax.core.copy(variables, after)
+    return result, flax.core.copy(variables, _carried(variables, result[1], sown))
 
 
-def _is_sown(name: str, collection: Any, before: Any) -> bool:
-    """`sow` appends to a tuple, which would grow with every call if it were carried."""
+def _noting_sow(sown: set[_Path], method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """Run a module's method. Flax has no hook for `sow`, but `module` is this call's own copy."""
+    module = context.module
+    if "sow" in vars(module) or module.scope is None:
+        return method(*args, **kwargs)
 
-    def lengths(tree: Any) -> list[int]:
-        parts = jax.tree.leaves(tree, lambda node: type(node) is tuple)
-        return [len(part) for part in parts if type(part) is tuple]
+    def sow(col: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        sown.add((col, *module.path, name))
+        return type(module).sow(module, col, name, *args, **kwargs)
 
-    return name == "intermediates" or lengths(collection) != lengths(before.get(name))
+    vars(module)["sow"] = sow
+    try:
+        return method(*args, **kwargs)
+    finally:
+        del vars(module)["sow"]
+
+
+def _carried(old: Any, new: Any, sown: set[_Path], path: _Path = ()) -> dict[str, Any]:
+    """`old`, updated from `new`. What is sown is a record of one call, and would pile up."""
+    carried = dict(old)
+    for key, value in new.items():
+        inner = (*path, key)
+        if not any(place[: len(inner)] == inner for place in sown):
+            carried[key] = value
+        elif inner not in sown and (kept := _carried(old.get(key, {}), value, sown, inner)):
+            carried[key] = kept
+    return carried

@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import jax
 from flax import nnx
 
 from safetrain._compile.programs import OwnCache
 from safetrain._compile.specialization import any_deleted
 from safetrain._inference.batching import fixed_batches, gather
-from safetrain._inference.compiled import Carrier, ChangesState, Recipe, compile_model
+from safetrain._inference.carrier import Carrier
+from safetrain._inference.compiled import ChangesState, Compiled, Recipe, Static, compile_model
+from safetrain._inference.inputs import ChangedInputs
 from safetrain._inference.models import NOT_GIVEN, Apply, apply_and_variables
-from safetrain._inference.template import Name, Template, split, split_update
+from safetrain._inference.template import Name, split, split_update
 from safetrain._inference.weights import Arguments, Packing
 from safetrain._support import check_count, count_examples, is_loader, progress_bar
 from safetrain.errors import ClosedError
@@ -42,11 +43,6 @@ def inference(model: Any, variables: Any = NOT_GIVEN, /, **options: Any) -> "Pre
     return Predictor(apply, variables, options, name, isinstance(model, nnx.Module))
 
 
-@jax.tree_util.register_static
-class _Flags(tuple[tuple[str, Any], ...]):
-    """The keyword arguments that stay Python values."""
-
-
 class _Loaded(NamedTuple):
     """One value, so that a call sees all of an update or a close, or none of it.
 
@@ -57,8 +53,7 @@ class _Loaded(NamedTuple):
     predict: Callable[..., Any]
     weights: Arguments
     recipe: Recipe
-    template: Template
-    stateful: Callable[..., Any]
+    compiled: Compiled
 
 
 class Predictor:
@@ -84,9 +79,9 @@ class Predictor:
         template, weights = split(variables)
         packing, self._lock = Packing(weights), threading.RLock()
         recipe = Recipe(apply, options, name, sets_eval_mode, packing, self._lock, OwnCache())
-        pure, stateful = compile_model(recipe, template)
+        compiled = compile_model(recipe, template)
         self._open: _Loaded | None
-        self._open = _Loaded(pure, packing.load(weights), recipe, template, stateful)
+        self._open = _Loaded(compiled.pure, packing.load(weights), recipe, compiled)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's result, as JAX arrays. Keyword booleans and strings stay Python values."""
@@ -94,9 +89,10 @@ class Predictor:
         flags = None
         if kwargs:
             names = sorted(name for name, value in kwargs.items() if isinstance(value, bool | str))
-            flags = _Flags((name, kwargs.pop(name)) for name in names) or None
+            flags = Static((name, kwargs.pop(name)) for name in names) or None
         try:
-            return loaded[0](loaded[1], flags, *args, **kwargs)
+            result = loaded[0](loaded[1], flags, *args, **kwargs)
+            return result.written_to((args, kwargs)) if type(result) is ChangedInputs else result
         except ChangesState as change:
             changed = change.names
         except (RuntimeError, ValueError) as error:
@@ -113,7 +109,7 @@ class Predictor:
         with self._lock:
             loaded = self._open or self._closed()
             if not isinstance(loaded.predict, Carrier):
-                carrier = Carrier(loaded.recipe, loaded.template, loaded.stateful, names)
+                carrier = Carrier(loaded.recipe, loaded.compiled, names)
                 self._open = loaded._replace(predict=carrier)
 
     def batched(self, data: Any, batch_size: int = 256, *, progress: bool | None = None) -> Any:
@@ -143,11 +139,11 @@ class Predictor:
         with self._lock:
             loaded = self._open or self._closed()
             packing = loaded.recipe.packing
-            template, weights = split_update(variables, loaded.template, packing.types)
+            template, weights = split_update(variables, loaded.compiled.template, packing.types)
             loaded = loaded._replace(weights=packing.load(weights))
-            if template != loaded.template:
-                pure, stateful = compile_model(loaded.recipe, template)
-                loaded = loaded._replace(predict=pure, template=template, stateful=stateful)
+            if template != loaded.compiled.template:
+                compiled = compile_model(loaded.recipe, template)
+                loaded = loaded._replace(predict=compiled.pure, compiled=compiled)
             elif isinstance(loaded.predict, Carrier):
                 # A new one, since a call that has read the old weights may be waiting for the old.
                 loaded = loaded._replace(predict=loaded.predict.restarted())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
 from safetrain._nnx.form import Form, take_apart
 from safetrain._support import difference, is_array, type_name
@@ -50,6 +51,12 @@ def split(variables: Any) -> tuple[Template, Named]:
     integers = {name: value for name, value in named.items() if isinstance(value, int)}
     weights = {name: value for name, value in named.items() if name not in integers}
     return Template(form, tuple(named), integers), weights
+
+
+def random_state(variables: Any) -> set[Name]:
+    """The names of the keys and counts of its NNX random streams."""
+    leaves = take_apart(variables)[1]
+    return {tuple(map(str, x.path)) for x in leaves if isinstance(x.variable, nnx.RngState)}
 
 
 def split_update(variables: Any, old: Template, types: dict[str, str]) -> tuple[Template, Named]:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.extend.core as jex
 from jax.extend.core import Jaxpr, JaxprEqn
+from jax.interpreters import partial_eval
 
 from safetrain._jax.assumptions import assuming
 
@@ -69,6 +70,12 @@ def consts_as_arguments(closed: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     invars = [*jaxpr.constvars, *jaxpr.invars]
     info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high), consts
+
+
+def used_inputs(closed: AnyJaxpr) -> list[bool]:
+    """For each argument, whether a result or an effect may depend on it."""
+    jaxpr, consts = consts_as_arguments(closed)
+    return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(consts) :])
 
 
 def swap_consts(closed: AnyJaxpr, new_by_id: dict[int, Any]) -> None:

@@ -144,11 +144,19 @@ def plain_path(keys: Sequence[Any]) -> Path:
     return tuple(map(plain, keys))
 
 
-def set_eval_mode(tree: Any) -> None:
-    """Call `eval()` on each NNX module in `tree`."""
-    for node in jax.tree.leaves(tree, lambda node: isinstance(node, nnx.Module)):
+def in_eval_mode(tree: Any) -> Any:
+    """`tree`, with its modules in eval mode. Those of NNX are changed in place."""
+
+    def flag(keys: Sequence[Any], leaf: Any) -> Any:
+        return True if plain_path(keys[-1:]) == ("inference",) and leaf is False else leaf
+
+    def switch(node: Any) -> Any:
         if isinstance(node, nnx.Module):
             node.eval()
+        # Equinox's own `inference_mode` fails on a model with an `inference` method.
+        return jax.tree.map_with_path(flag, node) if is_equinox(node) else node
+
+    return jax.tree.map(switch, tree, is_leaf=lambda node: is_nnx(node) or is_equinox(node))
 
 
 def freeing_cycles() -> contextlib.AbstractContextManager[None]:

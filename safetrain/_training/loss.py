@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.specialization import Policy
 from safetrain._guard.guard import EscapeGuard
-from safetrain._nnx.form import set_eval_mode
+from safetrain._nnx.form import in_eval_mode
 from safetrain._training.carried import like
 from safetrain._training.model import Model, Numbered
 from safetrain.errors import InvalidArgumentError
@@ -50,7 +50,7 @@ class Loss:
         model = self._model
         params, state = model.join(arrays)
         if not train:
-            set_eval_mode((params, state))
+            params, state = in_eval_mode((params, state))
         offered = {"key": key, "state": state, "train": train}
         result = self._loss_fn(params, batch, **{name: offered[name] for name in self._keywords})
         loss, *others = result if isinstance(result, tuple) and result else (result,)

@@ -3,6 +3,7 @@
 import concurrent.futures
 
 import equinox as eqx
+import flax.errors
 import flax.linen as nn
 import flax.struct
 import jax
@@ -102,6 +103,66 @@ def test_state_is_not_carried_through_a_transformation():
     with pytest.raises(InvalidArgumentError, match="inside jit"):
         jax.jit(lambda: predict())()
     assert predict() == 1
+
+
+def test_a_key_that_is_drawn_and_not_used_does_not_bar_transformations():
+    class Noisy(nnx.RNN):
+        def noise(self):
+            return self.rngs.normal(())
+
+    build = lambda: Noisy(nnx.GRUCell(8, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+    predict, expected = inference(build()), jax.grad(lambda x: build()(x).sum())(X)
+    for _ in range(2):
+        assert_same(jax.grad(lambda x: predict(x).sum())(X), expected, atol=1e-6)
+        assert_same(jax.jit(lambda x: predict(x))(X), predict(X))
+    with pytest.raises(InvalidArgumentError, match="inside jit"):
+        jax.jit(lambda: predict(method="noise"))()
+
+
+def test_random_state_among_the_inputs_advances():
+    sample = lambda scale, rngs: scale * rngs.normal(())
+    predict, rngs, own = inference(sample, 2.0), nnx.Rngs(0), nnx.Rngs(0)
+    got = [predict(rngs), predict(rngs=rngs), predict(rngs)]
+    assert_same(got, [sample(2.0, own) for _ in range(3)])
+    assert_same(jax.jit(lambda: predict(nnx.Rngs(0)))(), got[0])
+    with pytest.raises(flax.errors.TraceContextError, match="to each call instead"):
+        inference(sample, 2.0, rngs=rngs)()
+
+
+class Recurrent(nn.Module):
+    """It makes its state on the first call, and sows into the same collection and another."""
+
+    @nn.compact
+    def __call__(self, x):
+        carry = self.variable("memory", "carry", lambda: (jnp.zeros((1, 3)),) * 2)
+        carry.value, y = nn.LSTMCell(3)(carry.value, x)
+        self.sow("memory", "seen", y)
+        self.sow("losses", "aux", y.sum(), reduce_fn=jnp.add, init_fn=float)
+        return y
+
+
+@pytest.mark.parametrize("lift", [lambda kind: kind, nn.remat, nn.jit])
+def test_linens_variables_are_carried_and_what_it_sows_is_not(lift):
+    model, mutable = nn.Sequential([lift(Recurrent)(name="cell")]), ["memory", "losses"]
+    variables = {"params": model.init(jax.random.key(0), X[:, 0])["params"]}
+    predict, expected = inference(model, variables, mutable=mutable), []
+    for i in range(3):
+        expected.append(model.apply(variables, X[:, i], mutable=mutable))
+        memory = {name: {"carry": x["carry"]} for name, x in expected[-1][1]["memory"].items()}
+        variables = {**variables, "memory": memory}
+    assert_same([predict(X[:, i]) for i in range(3)], expected, atol=1e-6)
+
+
+def test_a_model_that_keeps_growing_is_right_and_is_warned_of():
+    class Logged(nnx.Module):
+        def __call__(self, x):
+            self.sow(nnx.Variable, "log", x)
+            return sum(self.log.get_value())
+
+    predict = inference(Logged())
+    with pytest.warns(UserWarning, match="keeps adding arrays to itself, such as log/3") as caught:
+        assert [predict(1.0) for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert [w.filename for w in caught if w.category is UserWarning] == [__file__]
 
 
 def test_update_takes_changed_static_fields():

@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -169,6 +170,47 @@ def test_a_loss_that_reads_another_steps_consumed_state_is_explained():
     with pytest.raises(InvalidArgumentError, match="batch"):
         second(state, DATA)
     assert not state.params["w"].is_deleted()
+    with pytest.raises(InvalidArgumentError, match="batch holds arrays of state"):
+        safetrain.train_step(lambda p, b: loss(p, b[0]) * b[1].sum(), ADAMW)(
+            state, (DATA, state.params["w"])
+        )
+
+
+def dropping(seed):
+    mlp = eqx.nn.MLP(X.shape[1], X.shape[1], 4, 1, key=jax.random.key(seed))
+    return eqx.nn.Sequential([mlp, eqx.nn.Dropout(0.5)])
+
+
+def run_dropping(model, x):
+    return jax.vmap(lambda row: model(row, key=jax.random.key(0)))(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "run"), [(network, lambda model, x: model(x)), (dropping, run_dropping)]
+)
+def test_another_steps_state_can_be_passed_in_the_batch(build, run):
+    distance = lambda one, other: ((run(one, X) - run(other, X)) ** 2).mean()
+    step = safetrain.train_step(lambda model, other: distance(model, other.params), ADAMW)
+    first, second = step.init(build(0)), step.init(build(1))
+    for _ in range(3):
+        expected = distance(first.params, second.params)
+        first, metrics = step(first, second)
+        assert_same(metrics["loss"], expected, rtol=1e-5)
+        first, second = second, first
+
+
+def test_an_equinox_model_is_validated_in_inference_mode():
+    class Model(eqx.Module):
+        inner: eqx.Module
+
+        def inference(self, x):
+            return run_dropping(self.inner, x)
+
+    size = lambda model, x: (model.inference(x) ** 2).mean()
+    result = fit(size, Model(dropping(0)), ADAMW, X, validation_data=X)
+    expected = float(size(Model(eqx.nn.inference_mode(result.params.inner)), X))
+    assert result.history["val_loss"] == pytest.approx([expected], rel=1e-5)
+    assert expected != pytest.approx(float(size(result.params, X)), rel=1e-2)
 
 
 @pytest.mark.parametrize(
