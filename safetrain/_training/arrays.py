@@ -13,7 +13,9 @@ from safetrain._training.chunks import Chunk, Grouping, ShortSteps, check_dtype
 from safetrain._training.digests import of_data
 from safetrain._training.rows import Rows
 
-_TABLE_BYTES = 1 << 21
+# From 512 KiB on, with the batch, XLA's CPU back end splits each gather between threads. Waking
+# them takes longer than a small step does.
+_TABLE_BYTES = 480 << 10
 
 
 class Arrays:

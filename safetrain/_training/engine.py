@@ -13,7 +13,7 @@ from safetrain._compile.specialization import Policy
 from safetrain._training import programs
 from safetrain._training.chunks import Chunk, Grouping
 from safetrain._training.device_state import DeviceState
-from safetrain._training.objective import FrozenArraysChange, Objective, Report
+from safetrain._training.objective import FrozenArraysChange, Objective, OnNan, Report
 from safetrain._training.placement import Placement, in_device_memory
 from safetrain.errors import InvalidArgumentError
 
@@ -42,12 +42,10 @@ class Engine:
             absorbs = objective.optimizer.absorbs_nans(trainable, carry.opt_state)
         objective.checks_gradients = not absorbs
         size = sum(x.nbytes for x in (*state.carried().values(), *state.frozen.values()))
-        most = _STEPS_IF_SMALL if size <= _SMALL_MODEL_BYTES else _STEPS_IF_LARGE
-        self.grouping = Grouping(
-            most,
-            _control_flow_stalls(carry.step),
-            gathers=size <= _SMALL_MODEL_BYTES and placement.mesh is None,
-        )
+        is_small, stalls = size <= _SMALL_MODEL_BYTES, _control_flow_stalls(carry.step)
+        most = _STEPS_IF_SMALL if is_small else _STEPS_IF_LARGE
+        self.grouping = Grouping(most, stalls, gathers=is_small and placement.mesh is None)
+        self._on_nan = OnNan.SELECT if stalls else OnNan.REPLAY if is_small else OnNan.BRANCH
         self._ok = placement.copy_in(np.True_)
         self._structure = None
 
@@ -111,7 +109,7 @@ class Engine:
             vars(bound).update(__name__=objective.loss.name, __qualname__=objective.loss.name)
             return Dispatcher(Policy(options)).bind(bound)
 
-        self._train = bind(training, programs.train, not self.grouping.fills)
+        self._train = bind(training, programs.train, self._on_nan)
         self._evaluate = bind(evaluation, programs.evaluate)
 
     def _pipeline(self, send: Callable[[Chunk], Any], chunks: Iterable[Chunk]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """One optimizer step, as a pure function of arrays."""
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,6 +35,19 @@ class Report(NamedTuple):
 
     metrics: Metrics
     weight: Any
+
+
+class OnNan(enum.Enum):
+    """How a step that is not finite is kept from the state.
+
+    Attributes:
+        BRANCH: Its update is skipped. That needs no second copy of the state.
+        SELECT: Its update is computed and dropped. No control flow depends on a value.
+        REPLAY: It is applied, and the caller goes back to an earlier state. No update then waits
+            for all gradients, after which XLA would spread them over threads: slow for small ones.
+    """
+
+    BRANCH, SELECT, REPLAY = enum.auto(), enum.auto(), enum.auto()
 
 
 class FrozenArraysChange(Exception):
@@ -75,12 +89,16 @@ class Objective:
         self._weight_fn = weight_fn and traced_once(weight_fn, "weight_fn")
 
     def step(
-        self, carry: Carry, frozen: Numbered, window: Window, ok: Any = None, branch: bool = True
+        self,
+        carry: Carry,
+        frozen: Numbered,
+        window: Window,
+        ok: Any = None,
+        on_nan: OnNan = OnNan.BRANCH,
     ) -> tuple[Carry, Report, Any]:
-        """The next carry, the window's report, and whether the step was taken.
+        """The next carry, the window's report, and whether the step is good.
 
-        Given `ok`, the step is taken only if that is true and the loss and gradients are finite.
-        Without `branch`, it is computed either way, and then kept or not.
+        Given `ok`, it is good only if that is true and the loss and gradients are finite.
         """
         model, arrays, key = self.model, self._arrays(carry, frozen), self._key(carry, 0)
         if self.optimizer.trace is None:
@@ -112,7 +130,9 @@ class Objective:
         if ok is None:
             return advance(carry), report, True
         ok &= all_finite((loss, grads) if self.checks_gradients else loss)
-        if not branch:
+        if on_nan is OnNan.REPLAY:
+            return advance(carry), report, ok
+        if on_nan is OnNan.SELECT:
             return select(ok, advance(carry), carry), report, ok
         # The CPU runs a branch in place when the other is the identity, but copies what it selects.
         return jax.lax.cond(ok, advance, lambda carry: carry, carry), report, ok

@@ -12,7 +12,7 @@ from safetrain._compile.staging import Staged
 from safetrain._jax.convolution import with_loop_convolutions
 from safetrain._training.chunks import ShortSteps
 from safetrain._training.model import Numbered
-from safetrain._training.objective import Carry, Objective, Report
+from safetrain._training.objective import Carry, Objective, OnNan, Report
 
 State = tuple[Carry, Any]
 """The carry, and whether every step so far was finite."""
@@ -21,7 +21,7 @@ State = tuple[Carry, Any]
 def train(
     objective: Objective,
     structure: Any,
-    branch: bool,
+    on_nan: OnNan,
     leaves: list[Any],
     ok: Any,
     frozen: Numbered,
@@ -30,35 +30,45 @@ def train(
     table: Any,
     steps: Any,
 ) -> Any:
-    """Take the steps of one chunk. Without `branch`, no control flow depends on a value."""
+    """Take the steps of one chunk."""
     start: Carry = structure.unflatten(leaves)
 
-    def step(state: State, window: list[Any]) -> tuple[State, Report]:
+    def step(on_nan: OnNan, state: State, window: list[Any]) -> tuple[State, Report]:
         if table is not None:
             window = [_rows(table, numbers) for numbers in window]
-        carry, report, ok = objective.step(state[0], frozen, window, state[1], branch)
+        carry, report, ok = objective.step(state[0], frozen, window, state[1], on_nan)
         return (carry, ok), report
 
     def run() -> Any:
         if _capacity(groups) == 1:
-            state, report = step((start, ok), _at(groups, 0))
+            alone = OnNan.BRANCH if on_nan is OnNan.REPLAY else on_nan
+            state, report = step(alone, (start, ok), _at(groups, 0))
             return state, jax.tree.map(lambda x: x[None], report)
-        if not branch:
-            return jax.lax.scan(step, (start, ok), groups)
-        return _while_finite(step, (start, ok), groups, short, steps)
+        if on_nan is OnNan.SELECT:
+            return jax.lax.scan(functools.partial(step, on_nan), (start, ok), groups)
+        return _while_finite(step, on_nan, (start, ok), groups, short, steps)
 
     (carry, still_ok), report = with_loop_convolutions(run)
     return jax.tree.leaves(carry), still_ok, (carry.step - start.step, report)
 
 
 def _while_finite(
-    step: Callable[..., Any], state: State, groups: list[Any], short: ShortSteps | None, steps: Any
+    step: Callable[..., Any],
+    on_nan: OnNan,
+    state: State,
+    groups: list[Any],
+    short: ShortSteps | None,
+    steps: Any,
 ) -> tuple[State, Report]:
     """Take up to `steps` steps. The report has a row for each slot."""
 
-    def has_more(looping: Any) -> Any:
-        i, (_, ok), _ = looping
-        return (i < steps) & ok
+    def stage(groups: list[Any]) -> Staged:
+        return Staged(functools.partial(step, on_nan), (state, _at(groups, 0)))
+
+    # Traced outside the loop, because the loop must be given the names of its metrics.
+    full_step = stage(groups)
+    if on_nan is OnNan.REPLAY and full_step.jaxpr.effects:  # A print must not be repeated.
+        return _while_finite(step, OnNan.BRANCH, state, groups, short, steps)
 
     def advance(once: Staged, window: Callable[[Any], list[Any]], looping: Any) -> Any:
         i, state, reports = looping
@@ -66,24 +76,36 @@ def _while_finite(
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
         return i + 1, state, jax.tree.map(write, reports, report)
 
-    # Traced outside the loop, because the loop must be given the names of its metrics.
-    once = Staged(step, (state, _at(groups, 0)))
-    outline = once.out_tree.unflatten(once.jaxpr.outvars)[1]
-    first = np.uint32(0), state, jax.tree.map(lambda _: jnp.zeros(_capacity(groups)), outline)
-    full_step = functools.partial(advance, once, functools.partial(_at, groups))
-    if short is None:
-        return jax.lax.while_loop(has_more, full_step, first)[1:]
+    def take(count: Any, reports: Report) -> Any:
+        def has_more(looping: Any) -> Any:
+            i, (_, ok), _ = looping
+            return (i < count) & ok
 
-    slot = functools.partial(_at, short.slots)
-    once_short = Staged(step, (state, _at(short.groups, 0)))
-    short_step = functools.partial(advance, once_short, lambda i: _at(short.groups, slot(i)))
+        full = functools.partial(advance, full_step, functools.partial(_at, groups))
+        if short is None:
+            return jax.lax.while_loop(has_more, full, (np.uint32(0), state, reports))
+        slot = functools.partial(_at, short.slots)
+        last = functools.partial(advance, stage(short.groups), lambda i: _at(short.groups, slot(i)))
 
-    def epoch(looping: Any) -> Any:
-        # Loops and not a `cond`, which would copy the state.
-        looping = jax.lax.while_loop(lambda x: has_more(x) & (slot(x[0]) < 0), full_step, looping)
-        return jax.lax.while_loop(lambda x: has_more(x) & (slot(x[0]) >= 0), short_step, looping)
+        def epoch(looping: Any) -> Any:
+            # Loops and not a `cond`, which would copy the state.
+            looping = jax.lax.while_loop(lambda x: has_more(x) & (slot(x[0]) < 0), full, looping)
+            return jax.lax.while_loop(lambda x: has_more(x) & (slot(x[0]) >= 0), last, looping)
 
-    return jax.lax.while_loop(has_more, epoch, first)[1:]
+        return jax.lax.while_loop(has_more, epoch, (np.uint32(0), state, reports))
+
+    outline = full_step.out_tree.unflatten(full_step.jaxpr.outvars)[1]
+    reports = jax.tree.map(lambda _: jnp.zeros(_capacity(groups)), outline)
+    if on_nan is OnNan.BRANCH:
+        return take(steps, reports)[1:]
+
+    def attempt(trying: Any) -> Any:
+        """If a step fails, the next attempt starts again and stops just before it."""
+        _, count, (_, was_ok), reports = trying
+        taken, (carry, ok), reports = take(count, reports)
+        return ~ok & (taken > 0), taken - 1, (carry, was_ok & ok), reports
+
+    return jax.lax.while_loop(lambda x: x[0], attempt, (True, steps, state, reports))[2:]
 
 
 def evaluate(

@@ -124,6 +124,26 @@ def test_a_nan_in_a_later_epochs_short_batch_names_its_step(either_step):
     )
 
 
+@pytest.mark.parametrize("prints", [False, True])
+@pytest.mark.parametrize("bad", [0, 1, 255, 256, 299])
+def test_a_nan_anywhere_in_a_dispatch_keeps_the_state_before_it(bad, prints):
+    seen, logged, data = [], [], np.ones(300, "f")
+    data[bad] = np.nan
+
+    def objective(w, batch):
+        if prints:
+            jax.debug.callback(seen.append, w)
+        return w * batch.sum()
+
+    with pytest.raises(safetrain.NonFiniteLossError) as caught:
+        fit(
+            objective, 0.0, optax.sgd(1.0), data, 3, 1, False, on_step=lambda i, _: logged.append(i)
+        )
+    jax.effects_barrier()
+    assert (caught.value.step, caught.value.last_good.params) == (bad + 1, -bad)
+    assert (logged, len(seen)) == (list(range(1, bad + 1)), prints * (bad + 1))
+
+
 def test_data_that_a_callback_changes_is_read_again():
     data = np.ones(4, "f")
     objective = lambda w, b: b.mean() + 0 * w
@@ -167,7 +187,7 @@ def test_a_gpus_program_has_no_condition_for_the_host_to_wait_for(stalls, monkey
     monkeypatch.setattr(engine, "_control_flow_stalls", lambda array: stalls)
     monkeypatch.setattr(programs, "train", watched)
     fit(loss, start(), ADAM, DATA, 2, 4)
-    assert names & {"cond", "while", "scan"} == ({"scan"} if stalls else {"cond", "while"})
+    assert names & {"cond", "while", "scan"} == ({"scan"} if stalls else {"while"})
 
 
 def test_a_list_is_refused_only_where_it_is_ambiguous():
