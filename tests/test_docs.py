@@ -33,6 +33,15 @@ def test_tables_come_from_the_committed_results(page):
     assert docs.filled(page.read_text()) == page.read_text(), "run `python -m benchmarks.docs`"
 
 
+def test_a_case_is_reported_missing_only_where_no_such_device_has_it(monkeypatch):
+    full = docs._saved()["cpu"]
+    empty = lambda platform: {"cases": {}, "environment": {"platform": platform, "device": "Other"}}
+    monkeypatch.setattr(docs, "_saved", lambda: {"a": full, "b": empty("cpu"), "c": empty("gpu")})
+    text = docs.filled("<!-- results: glow --><!-- end -->")
+    assert "results/a/glow.png" in text and "CPU: Other" not in text
+    assert "**GPU: Other**\n\nNot measured." in text
+
+
 def test_every_public_name_is_documented():
     api = (ROOT / "docs" / "api.md").read_text()
     for module in (safetrain, safetrain.nnx, safetrain.lax):
