@@ -20,7 +20,8 @@ _MOST_BLOCKS = 128
 
 def of_array(array: Any, running: int = 0) -> int:
     """The CRC-32 of the bytes of `array`, in row-major order."""
-    return zlib.crc32(np.ascontiguousarray(host_view(array)).reshape(-1).view(np.uint8), running)
+    raw = np.ascontiguousarray(host_view(array)).reshape(-1).view(np.uint8)
+    return zlib.crc32(raw.data, running)
 
 
 def of_data(arrays: Sequence[Any]) -> int:
