@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from safetrain._nnx.form import Form, take_apart
+from safetrain._nnx.form import Form, Leaf, take_apart
 from safetrain._support import difference, is_array, type_name
 from safetrain.errors import InvalidArgumentError
 
@@ -45,9 +45,7 @@ class Template:
 
 def split(variables: Any) -> tuple[Template, Named]:
     form, leaves = take_apart(variables)
-    named = {tuple(map(str, leaf.path)): leaf.value for leaf in leaves}
-    if len(named) < len(leaves):  # A custom node may give its children one key.
-        named = {(*map(str, leaf.path), str(i)): leaf.value for i, leaf in enumerate(leaves)}
+    named = {name: leaf.value for name, leaf in _by_name(leaves).items()}
     integers = {name: value for name, value in named.items() if isinstance(value, int)}
     weights = {name: value for name, value in named.items() if name not in integers}
     return Template(form, tuple(named), integers), weights
@@ -55,8 +53,15 @@ def split(variables: Any) -> tuple[Template, Named]:
 
 def random_state(variables: Any) -> set[Name]:
     """The names of the keys and counts of its NNX random streams."""
-    leaves = take_apart(variables)[1]
-    return {tuple(map(str, x.path)) for x in leaves if isinstance(x.variable, nnx.RngState)}
+    named = _by_name(take_apart(variables)[1])
+    return {name for name, leaf in named.items() if isinstance(leaf.variable, nnx.RngState)}
+
+
+def _by_name(leaves: list[Leaf]) -> dict[Name, Leaf]:
+    named = {tuple(map(str, leaf.path)): leaf for leaf in leaves}
+    if len(named) < len(leaves):  # A custom node may give its children one key.
+        named = {(*map(str, leaf.path), str(i)): leaf for i, leaf in enumerate(leaves)}
+    return named
 
 
 def split_update(variables: Any, old: Template, types: dict[str, str]) -> tuple[Template, Named]:
