@@ -4,13 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from safetrain import lax
+from safetrain._buckets import pad_to_bucket
+from safetrain._compile.cache import cache_info, clear_cache, configure_cache
 from safetrain._compile.jit import jit
-from safetrain._compile.programs import cache_info, clear_cache
 from safetrain.errors import (
     CheckpointError,
     ClosedError,
     InvalidArgumentError,
     NonFiniteLossError,
+    RecompileWarning,
     SafetrainError,
     TracerEscapeError,
     UnsupportedJaxError,
@@ -40,6 +42,7 @@ __all__ = [
     "InvalidArgumentError",
     "NonFiniteLossError",
     "Predictor",
+    "RecompileWarning",
     "Repeat",
     "SafetrainError",
     "Sequential",
@@ -51,6 +54,7 @@ __all__ = [
     "cache_info",
     "clear_cache",
     "compile_once",
+    "configure_cache",
     "fit",
     "inference",
     "jit",
@@ -58,6 +62,7 @@ __all__ = [
     "load_checkpoint",
     "nnx",
     "optax",
+    "pad_to_bucket",
     "radam",
     "scale_by_radam",
     "stack_layers",

@@ -1,4 +1,4 @@
-"""The errors that safetrain raises."""
+"""The errors and warnings that safetrain raises."""
 
 from typing import Any
 
@@ -111,3 +111,15 @@ class NonFiniteLossError(SafetrainError, FloatingPointError):
         super().__init__(message)
         self.step = step
         self.last_good = last_good
+
+
+class RecompileWarning(UserWarning):
+    """A function keeps compiling. It is given once, with the argument that changes and the remedy.
+
+    Examples:
+        >>> import warnings, safetrain
+        >>> with warnings.catch_warnings():  # For a function that is meant to see many shapes.
+        ...     warnings.simplefilter("ignore", safetrain.RecompileWarning)
+        ...     print(safetrain.jit(abs)(-1))
+        1
+    """

@@ -3,12 +3,14 @@
 Under a transformation these are `jax.lax`'s own. Every other name is `jax.lax`'s too.
 """
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from safetrain._compile import recompiles
 from safetrain._compile.eager import run_eagerly
 from safetrain._jax.intercept import untransformed
 
@@ -23,11 +25,17 @@ def _compiled_once(upstream: Callable[_P, _T], arguments: str, result: str) -> C
 
     @functools.wraps(upstream)
     def control_flow(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if untransformed():
-            return run_eagerly(upstream, *args, **kwargs)
-        return upstream(*args, **kwargs)
+        if not untransformed():
+            return upstream(*args, **kwargs)
+        made = recompiles.count.programs
+        result = run_eagerly(upstream, *args, **kwargs)
+        if recompiles.count.programs != made:
+            by_line[recompiles.users_line()[0]].note(upstream, args, kwargs)
+        return result
 
     name = upstream.__name__
+    by_line: dict[str, recompiles.Recompiles]
+    by_line = collections.defaultdict(lambda: recompiles.Recompiles(f"lax.{name}"))
     control_flow.__module__ = __name__
     control_flow.__doc__ = f"""`jax.lax.{name}`, compiled once even when its functions are new.
 

@@ -21,13 +21,13 @@ def sharing_its_compile(
     descriptions = list(map(_describe, leaves))  # A `Traced` keeps no argument alive.
 
     def compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        if settings() != specialization.signature.settings:
+        if settings() != specialization.settings:
             return lowered.compile()
         if found := specialization.lower_program(descriptions):
             return stages.BorrowedCompiled(lowered, found[0].compile(), found[1])
         compiled = lowered.compile()
         if specialization.jitted is not None:
-            specialization.use_jax(specialization.jitted)
+            specialization.use_jax()
         return compiled
 
     return stages.Traced(traced, compile)

@@ -1,7 +1,7 @@
 """How a program takes its arguments and returns its result."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -60,6 +60,18 @@ class Convention:
             ours["out_shardings"] = out_tree.unflatten(_spread(given, staged.out_tree))
         return cls(first, in_tree, out_tree, ours)
 
+    def extended(self, count: int, says_when_done: bool) -> "Convention":
+        """With `count` more arguments in front, and perhaps a scalar beside the result."""
+        options, out_tree = dict(self.options), self.out_tree
+        options["donate_argnums"] = tuple(count + i for i in options["donate_argnums"])
+        if "in_shardings" in options:
+            options["in_shardings"] = (None,) * count + options["in_shardings"]
+        if says_when_done:
+            out_tree = jax.tree.structure((out_tree.unflatten([0] * out_tree.num_leaves), 0))
+            if "out_shardings" in options:
+                options["out_shardings"] = options["out_shardings"], None
+        return Convention(self.num_captured + count, self.in_tree, out_tree, options)
+
     def key(self) -> Hashable:
         leaves, tree = jax.tree.flatten(self.options)
         values = [plain_key(leaf) if is_plain(leaf) else leaf for leaf in leaves]
@@ -69,12 +81,6 @@ class Convention:
         """What to call the program with."""
         args, kwargs = self.in_tree.unflatten(leaves)
         return (*captured, *args), kwargs
-
-    def returning(self, out_tree: PyTreeDef, call: Callable[..., Any]) -> Callable[..., Any]:
-        """`call`, a call of the program, with its result in the caller's structure."""
-        if is_builtin(out_tree):
-            return call
-        return lambda *args, **kwargs: out_tree.unflatten(call(*args, **kwargs))
 
 
 def _any(flags: Any) -> bool:

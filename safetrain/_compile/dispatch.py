@@ -5,24 +5,32 @@ This is the one place that catches `Miss`.
 
 import contextlib
 import functools
+import gc
 import logging
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 
-from safetrain._compile import programs
+from safetrain._compile import cache, recompiles
 from safetrain._compile.ahead_of_time import sharing_its_compile
+from safetrain._compile.known import Known
+from safetrain._compile.programs import Program
 from safetrain._compile.signature import Args, Kwargs, Miss, Signature, signature_of
 from safetrain._compile.specialization import Call, Policy, Specialization, any_deleted, miss
 from safetrain._compile.staging import Staged, jit_once
-from safetrain._compile.table import put
+from safetrain._compile.static_fields import StaticObjects
 from safetrain._guard.guard import EscapeGuard, unguarded
 from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
 from safetrain.errors import SafetrainError
 
 T = TypeVar("T")
+TracedPrograms = weakref.WeakSet[Program]
+"""The programs for which a function has kept a trace."""
+
+SIGNATURES = 8192
+"""How many signatures a function remembers: as many as the largest of `jax.jit`'s caches."""
 
 # What JAX raises for bad arguments. From a shared program they would name the wrong ones.
 _ARGUMENT_ERRORS = (TypeError, ValueError, OverflowError)
@@ -41,6 +49,7 @@ class Dispatcher:
     Args:
         guard: For a user's function: checks each trace for tracers that escape.
         lock: Held while a call is traced and compiled.
+        traced: Shared by the dispatchers of one function.
         weak_statics: Its static arguments must die when the user drops them, so no trace is kept
             whose derivative rules might refer to them.
     """
@@ -51,21 +60,24 @@ class Dispatcher:
         guard: EscapeGuard | None = None,
         *,
         lock: contextlib.AbstractContextManager[Any] | None = None,
+        traced: TracedPrograms | None = None,
         weak_statics: bool = False,
+        limit: int = SIGNATURES,
     ) -> None:
         self._policy, self._guard, self._weak_statics = policy, guard, weak_statics
         self._lock = lock or contextlib.nullcontext()
-        self.clear()
-        if policy.own_cache is None:
-            programs.register_user(self)
+        self._traced = TracedPrograms() if traced is None else traced
+        self._limit, self._known = limit, Known(limit)
+        if policy.holder is None:
+            cache.register_user(self)
 
     def clear(self) -> None:
-        self._fast: Call = miss
-        self._known: OrderedDict[Signature, Specialization] = OrderedDict()
+        self._known = Known(self._limit)
+        self._traced.clear()
 
     def specializations(self) -> list[Specialization]:
         """From the least recently chosen to the most."""
-        return list(self._known.values())
+        return self._known.all()
 
     def bind(self, fn: Call) -> Call:
         """A function that calls `fn` through its programs."""
@@ -73,7 +85,7 @@ class Dispatcher:
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
                 try:
-                    return self._fast(*args, **kwargs) if kwargs else self._fast(*args)
+                    return self._known.call(*args, **kwargs) if kwargs else self._known.call(*args)
                 except Miss:
                     pass
                 except _ARGUMENT_ERRORS:
@@ -112,7 +124,7 @@ class Dispatcher:
 
             new, traced = self._guarded(fn, specialize)
             if known is None:
-                self._remember(new)
+                self._remember(new, None)
             elif not new.captures_tracers:
                 known.retraced = new
                 new.choose(leaves)  # So that compiling it finds the program that has run.
@@ -122,7 +134,11 @@ class Dispatcher:
         if jit_is_disabled():
             return fn(*args, **kwargs)
         with self._lock, unguarded():
+            made = recompiles.count.programs
             chosen, call = self._choose(fn, args, kwargs)
+            if recompiles.count.programs != made and self._policy.recompiles is not None:
+                statics = getattr(fn, "static_arguments", None)
+                self._policy.recompiles.note(fn, args, kwargs, statics.named if statics else {})
             try:
                 return call(*args, **kwargs)
             except Miss:
@@ -143,14 +159,15 @@ class Dispatcher:
         if known is None or (call := known.choose(leaves)) is None:
             if known and known.retraced and (call := known.retraced.choose(leaves)):
                 return known.retraced, call
+            self._free_dropped_models(signature)
             specialize = functools.partial(self._specialize, signature, leaves, args, kwargs)
             new, call = self._guarded(fn, specialize)
-            if known is not None and known.program is not None:  # It only lacks the user's rules.
+            if known is not None and known.program is not None:  # It only lacks the user's code.
                 known.retraced = None if new.captures_tracers else new
                 return new, call
+            self._known.discard(known)
             known = new
-        known.outlines.add(_outline(leaves))
-        self._remember(known)
+        self._remember(known, leaves)
         return known, call
 
     def _call_as_jax(
@@ -163,7 +180,7 @@ class Dispatcher:
             message = "%s runs unshared, because safetrain's program failed where JAX's works: %s"
             _log.warning(message, getattr(jitted, "__name__", fn), failure)
             failed.use_jax(jitted)
-            self._remember(failed)
+            self._remember(failed, None)
         return result
 
     def _signature(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any]]:
@@ -184,48 +201,41 @@ class Dispatcher:
     def _specialize(
         self, signature: Signature, leaves: list[Any], args: Args, kwargs: Kwargs, fn: Call
     ) -> tuple[Specialization, Call]:
-        new = Specialization(
-            Staged(fn, args, kwargs, self._policy.options), signature, self._policy
-        )
+        objects, options = StaticObjects(signature.tree), self._policy.options
+        hides = self._must_hide(objects)
+        staged = Staged(fn, args, kwargs, options, hide_nodes=hides)
+        new = Specialization(staged, signature, self._policy, objects)
         call = new.choose(leaves) or miss
-        # One trace is kept for each program, so that rebuilt models do not pile them up. It is
-        # dropped before the guard looks, which is cheapest when nothing is left.
-        is_repeat = any(other.program is new.program for other in self.specializations())
-        if not self._policy.like_jax or is_repeat or (new.lacks_rules and self._weak_statics):
+        # One trace is kept for each program, so that new models and numbers do not pile them up.
+        # It is dropped before the guard looks, which is cheapest when nothing is left.
+        program = new.program or new.part
+        would_pin = hides or (new.lacks_user_code and self._weak_statics)
+        if not self._policy.like_jax or program in self._traced or would_pin:
             new.forget_trace()
+        elif program is not None:
+            self._traced.add(program)
         return new, call
 
-    def _remember(self, chosen: Specialization) -> None:
+    def _must_hide(self, objects: StaticObjects) -> bool:
+        """Whether to keep these from JAX, at the price of another trace if the call is lowered.
+
+        JAX may keep those of a function's first call, if they are light.
+        """
+        if not objects.ids or any(name.endswith("_shardings") for name in self._policy.options):
+            return False  # Shardings are matched against the nodes themselves.
+        if objects.is_heavy or not self._policy.like_jax:
+            return True
+        return any(each.trees.objects.ids != objects.ids for each in self._known.all())
+
+    def _free_dropped_models(self, signature: Signature) -> None:
+        """Device memory does not prompt the collector, so a sweep could fill it before that ran."""
+        heavy = [each.trees.objects for each in self._known.all() if each.trees.objects.is_heavy]
+        if heavy and not heavy[-1].ids <= StaticObjects(signature.tree).ids:
+            gc.collect()
+
+    def _remember(self, chosen: Specialization, leaves: list[Any] | None) -> None:
         if not chosen.captures_tracers:
-            put(self._known, chosen.signature, chosen)
-            self._fast = _router(self.specializations())
-
-
-def _outline(leaves: list[Any]) -> tuple[Any, ...]:
-    """A cheap guess at the types of `leaves`. A wrong guess only costs a `Miss`."""
-    return tuple([(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves])
-
-
-def _router(specializations: list[Specialization]) -> Call:
-    """A function that tries the likeliest specialization. JAX is slow to report a wrong one."""
-    ready = [each for each in reversed(specializations) if each.call is not miss]
-    if len(ready) <= 1:
-        return ready[0].call if ready else miss
-    by_outline: dict[Hashable, list[Specialization]] = {}
-    for each in ready:
-        for outline in list(each.outlines):
-            by_outline.setdefault(outline, []).append(each)
-    outlines_differ = len(by_outline) > 1
-
-    def route(*args: Any, **kwargs: Any) -> Any:
-        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-        for each in by_outline.get(_outline(leaves), ()) if outlines_differ else ready:
-            if each.signature.tree == tree:
-                on_leaves = each.call_on_leaves
-                return each.call(*args, **kwargs) if on_leaves is None else on_leaves(*leaves)
-        raise Miss
-
-    return route
+            self._known.add(chosen, leaves)
 
 
 def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:

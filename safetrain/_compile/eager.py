@@ -4,7 +4,8 @@ Those are control flow, whose bodies are new closures each time, and `x ** n` wi
 which JAX compiles once for each value of `n`.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -12,14 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from safetrain._compile.dispatch import run_traced
+from safetrain._compile.keys import Identity
+from safetrain._compile.table import Table
 from safetrain._jax import jaxprs
 from safetrain._jax.checks import verify
-from safetrain._jax.intercept import intercept
+from safetrain._jax.intercept import Handler, intercept
 from safetrain._jax.settings import jit_is_disabled
 
 T = TypeVar("T")
 
 _FIXED_EXPONENTS = range(-4, 5)
+_unshared: Table[jax.stages.Wrapped] = Table(256)
 
 
 def run_eagerly(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -31,13 +35,46 @@ def run_eagerly(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return fn(*args, **kwargs)
 
 
+def run_eagerly_and_tell(fn: Callable[[], T]) -> tuple[T, bool]:
+    """`run_eagerly(fn)`, and whether that did anything otherwise than JAX would have."""
+    handled = []
+
+    def noting(handler: Handler, *call: Any) -> Any:
+        results = handler(*call)
+        handled.append(results is not NotImplemented)
+        return results
+
+    verify()
+    with intercept({key: functools.partial(noting, h) for key, h in _HANDLERS.items()}):
+        return fn(), any(handled)
+
+
 def _control_flow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+    results = run_traced(_binding(primitive, params), *args, only_if_shared=True)
+    return _run_unshared(primitive, args, params) if results is NotImplemented else results
+
+
+def _binding(primitive: Any, params: dict[str, Any]) -> Callable[..., Any]:
     def bind(*args: Any) -> Any:
         return primitive.bind(*args, **params)
 
     bind.__name__ = primitive.name
-    # What we cannot share, JAX still compiles only once if the user passes the same functions.
-    return run_traced(bind, *args, only_if_shared=True)
+    return bind
+
+
+def _run_unshared(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+    """By a program that goes with the user's functions. JAX would keep its own for good.
+
+    While those live, JAX gives the same jaxprs for them. So the program is made of copies.
+    """
+    bodies = jaxprs.inner_jaxprs(params)
+    others = jaxprs.map_inner_jaxprs(lambda _: None, params)  # type: ignore[arg-type, return-value]
+    key: Hashable = primitive, *map(Identity, bodies), *others.items()
+    jitted = _unshared.get(key)
+    if jitted is None:
+        copies = jaxprs.map_inner_jaxprs(jaxprs.replaced, params)
+        jitted = _unshared.add(key, jax.jit(_binding(primitive, copies)), bodies)
+    return jitted(*args)
 
 
 def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:

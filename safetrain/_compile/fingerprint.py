@@ -5,6 +5,7 @@ captured. So this walks the equations, and refuses whatever it cannot compare by
 """
 
 import enum
+import functools
 import gc
 import logging
 import types
@@ -17,8 +18,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from safetrain._compile.keys import Identity, Key, array_key, is_plain, plain_key
+from safetrain._compile.numbers import CALLBACK, Number, number_of
 from safetrain._jax import jaxprs, rules
 from safetrain._jax.jaxprs import AnyJaxpr
+from safetrain._jax.operands import takes_operands
 
 J = TypeVar("J", bound=AnyJaxpr)
 
@@ -45,39 +48,52 @@ class Fingerprint:
     """What a jaxpr computes, apart from the values that it captured at its top level.
 
     Attributes:
-        key: Equal for jaxprs that give equal results when they are run.
+        structure: Equal for jaxprs that differ at most in their `numbers`.
+        numbers: The scalar literals that could be arguments, and a mark for each callback.
+        values: For each of those, the literal's own value, or the callback.
+        key: Of `structure` and `numbers`.
         has_user_rules: It holds a user's custom derivative or remat policy, which `key` leaves
             out. Two jaxprs with one key may then differ under a transformation.
+        has_callbacks: Which functions they call is left out too.
         inner_jaxprs_with_consts: Those that captured arrays. `key` names them by identity.
         numpy_arrays: Those in the jaxpr's text, with their keys. JAX shares their memory with the
             user, who may change them.
     """
 
     def __init__(self, jaxpr: AnyJaxpr) -> None:
-        self.has_user_rules = False
+        self.has_user_rules = self.has_callbacks = False
+        self.numbers: list[Number] = []
+        self.values: list[Any] = []
         self.inner_jaxprs_with_consts: list[Identity] = []
         self.numpy_arrays: dict[int, tuple[np.ndarray, Hashable]] = {}
         body, consts = jaxprs.open_jaxpr(jaxpr)
-        numbers: dict[Var, int] = {}
+        places: dict[Var, int] = {}
 
         def define(variables: list[Var]) -> Hashable:
             for variable in variables:
-                numbers[variable] = len(numbers)
-            return tuple(variable.aval for variable in variables)
+                places[variable] = len(places)
+            return tuple([variable.aval for variable in variables])
 
         def use(atoms: Iterable[Any]) -> Hashable:
-            return tuple(
-                (a.aval, self._array(a.val)) if type(a) is Literal else numbers[a] for a in atoms
-            )
+            return tuple([self._literal(a) if type(a) is Literal else places[a] for a in atoms])
 
         # A JAX array cannot change, so the identity of the jaxpr that holds it is enough.
         parts: list[Any] = [self._array(x) for x in consts if not isinstance(x, jax.Array)]
         parts.append(define([*body.constvars, *body.invars]))
-        inner_keys: dict[int, Hashable] = {}
+        inner: dict[int, Fingerprint] = {}
         for eqn in body.eqns:
-            params = self._params(eqn, inner_keys)
+            params = self._params(eqn, inner)
             parts += eqn.primitive, eqn.ctx, params, use(eqn.invars), define(eqn.outvars)
-        self.key = Key(*parts, use(body.outvars))
+        self.structure = Key(*parts, use(body.outvars))
+
+    @functools.cached_property
+    def key(self) -> Key:
+        return Key(self.structure, *self.numbers)
+
+    @property
+    def has_user_code(self) -> bool:
+        """Whether it holds Python that `key` leaves out."""
+        return self.has_user_rules or self.has_callbacks
 
     def is_current(self) -> bool:
         """Whether no NumPy array has changed since this was taken."""
@@ -89,25 +105,36 @@ class Fingerprint:
             self.numpy_arrays[id(value)] = value, key
         return key
 
-    def _params(self, eqn: JaxprEqn, inner_keys: dict[int, Hashable]) -> Hashable:
-        if "callback" in eqn.primitive.name:
-            raise _Incomparable("a callback")
+    def _literal(self, literal: Literal) -> Hashable:
+        key, number = self._array(literal.val), number_of(literal)
+        if number is None:
+            return literal.aval, key
+        self.numbers.append(number)
+        self.values.append(literal.val)
+        return literal.aval
+
+    def _params(self, eqn: JaxprEqn, inner: dict[int, "Fingerprint"]) -> Hashable:
         params, rule = eqn.params, None
-        if jaxprs.has_rule(eqn):
+        if jaxprs.is_callback(eqn):
+            self.has_callbacks = True
+            self.numbers.append(CALLBACK)
+            self.values.append(params["callback"])
+            params = {**params, "callback": None}
+        elif "callback" in eqn.primitive.name:
+            raise _Incomparable("a callback")
+        elif jaxprs.has_rule(eqn):
             params, rule = jaxprs.params_without_rule(eqn), rules.rule_key(eqn)
             if rule is None:
                 self.has_user_rules, rule = True, "a user's rule"
-        return rule, *[(name, self._value(params[name], inner_keys)) for name in sorted(params)]
+        return rule, *[(name, self._value(params[name], eqn, inner)) for name in sorted(params)]
 
-    def _value(self, value: Any, inner_keys: dict[int, Hashable]) -> Hashable:
+    def _value(self, value: Any, eqn: JaxprEqn, inner: dict[int, "Fingerprint"]) -> Hashable:
         if is_plain(value):
             return plain_key(value)
         if isinstance(value, jaxprs.JAXPR_TYPES):
-            if id(value) not in inner_keys:
-                inner_keys[id(value)] = self._inner(value)
-            return inner_keys[id(value)]
+            return self._inner(value, eqn, inner)
         if isinstance(value, tuple | list):
-            return type(value), *[self._value(item, inner_keys) for item in value]
+            return type(value), *[self._value(item, eqn, inner) for item in value]
         if isinstance(value, np.ndarray):
             return array_key(value)
         if isinstance(value, _COMPARED_BY_JAX):
@@ -119,15 +146,26 @@ class Fingerprint:
         except rules.NotJaxs:
             raise _Incomparable(f"a {type(value).__name__}") from None
 
-    def _inner(self, jaxpr: AnyJaxpr) -> Hashable:
-        inner = _inner_fingerprint(jaxpr)
-        self.has_user_rules |= inner.has_user_rules
-        self.inner_jaxprs_with_consts += inner.inner_jaxprs_with_consts
-        self.numpy_arrays |= inner.numpy_arrays
+    def _inner(self, jaxpr: AnyJaxpr, eqn: JaxprEqn, met: dict[int, "Fingerprint"]) -> Hashable:
+        inner = met.get(id(jaxpr))
+        if inner is None:
+            inner = met[id(jaxpr)] = inner_fingerprint(jaxpr)
+            self.has_user_rules |= inner.has_user_rules
+            self.has_callbacks |= inner.has_callbacks
+            self.inner_jaxprs_with_consts += inner.inner_jaxprs_with_consts
+            self.numpy_arrays |= inner.numpy_arrays
+        if takes_operands(eqn):
+            self.numbers += inner.numbers
+            self.values += inner.values
+            key = inner.structure
+        elif inner.has_callbacks:
+            raise _Incomparable(f"a callback inside {eqn.primitive}")
+        else:
+            key = inner.key
         if not captures_arrays(jaxpr):
-            return inner.key
+            return key
         self.inner_jaxprs_with_consts.append(Identity(jaxpr))
-        return inner.key, self.inner_jaxprs_with_consts[-1]
+        return key, self.inner_jaxprs_with_consts[-1]
 
 
 def _is_jax_data(value: object) -> bool:
@@ -150,7 +188,8 @@ def _is_jax_data(value: object) -> bool:
 _inner_fingerprints: weakref.WeakKeyDictionary[AnyJaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
-def _inner_fingerprint(jaxpr: AnyJaxpr) -> Fingerprint:
+def inner_fingerprint(jaxpr: AnyJaxpr) -> Fingerprint:
+    """Of a jaxpr that is part of one with a fingerprint."""
     found = _inner_fingerprints.get(jaxpr)
     if found is None or not found.is_current():
         found = _inner_fingerprints[jaxpr] = Fingerprint(jaxpr)
@@ -160,7 +199,7 @@ def _inner_fingerprint(jaxpr: AnyJaxpr) -> Fingerprint:
 def fingerprint(jaxpr: Jaxpr) -> Fingerprint | None:
     """The fingerprint of `jaxpr`, or None where sharing its program cannot be shown safe."""
     try:
-        if jaxpr.effects:
+        if not jaxprs.has_only_host_effects(jaxpr):
             raise _Incomparable("effects")
         return Fingerprint(jaxpr)
     except _Incomparable as reason:
@@ -182,15 +221,15 @@ def captures_arrays(jaxpr: AnyJaxpr) -> bool:
 def copy_for_cache(jaxpr: J, copies: dict[int, AnyJaxpr] | None = None) -> J:
     """A copy of `jaxpr` that stays true to its fingerprint and keeps nothing of the user's alive.
 
-    It has its own NumPy arrays, and no user's rule, which is a closure that may refer to anything.
+    It has its own NumPy arrays, and no user's rule or callback, which may refer to anything.
     Inner jaxprs with constants are copied too, so that the originals can die and evict it.
     """
     copies = {} if copies is None else copies
 
     def copy_inner(inner: AnyJaxpr) -> AnyJaxpr:
         if id(inner) not in copies:
-            found = _inner_fingerprint(inner)
-            holds = found.has_user_rules, found.numpy_arrays, found.inner_jaxprs_with_consts
+            found = inner_fingerprint(inner)
+            holds = found.has_user_code, found.numpy_arrays, found.inner_jaxprs_with_consts
             must_copy = any(holds) or captures_arrays(inner)
             copies[id(inner)] = copy_for_cache(inner, copies) if must_copy else inner
         return copies[id(inner)]
@@ -207,6 +246,8 @@ def copy_for_cache(jaxpr: J, copies: dict[int, AnyJaxpr] | None = None) -> J:
         if jaxprs.has_rule(eqn) and rules.rule_key(eqn) is None:
             eqn = jaxprs.without_rule(eqn)
         params = jaxprs.map_inner_jaxprs(copy_inner, eqn.params)
+        if jaxprs.is_callback(eqn):
+            params["callback"] = None
         eqns.append(eqn.replace(params=params, invars=list(map(copy_atom, eqn.invars))))
     outvars = list(map(copy_atom, body.outvars))
     return jaxprs.replaced(jaxpr, list(map(copy_array, consts)), eqns=eqns, outvars=outvars)

@@ -20,8 +20,9 @@ from typing import (
 
 import jax
 
-from safetrain._compile import programs
+from safetrain._compile import cache
 from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
@@ -67,7 +68,8 @@ class Jitted(Generic[P, R_co]):
         has_statics = any(name.startswith("static_") for name in options)
         kind = StaticDispatcher if has_statics else Dispatcher
         self._fun = fun
-        self._dispatcher = kind(Policy(options, like_jax=True), EscapeGuard())
+        policy = Policy(options, like_jax=True, recompiles=Recompiles(named.__qualname__))
+        self._dispatcher = kind(policy, EscapeGuard())
         setattr(self, "__call__", self._dispatcher.bind(fun))  # noqa: B010
         self.__name__, self.__qualname__ = named.__name__, named.__qualname__
         functools.update_wrapper(self, fun)
@@ -101,7 +103,8 @@ class Jitted(Generic[P, R_co]):
     def clear_cache(self) -> None:
         """Forget every trace, and free the programs that no other living function uses."""
         for specialization in self._dispatcher.specializations():
-            programs.evict(specialization.program)
+            cache.evict(specialization.program)
+            cache.evict(specialization.part)
         self._dispatcher.clear()
 
     def _cache_size(self) -> int:
@@ -150,7 +153,8 @@ def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
     """`jax.jit`, compiling once per program and rejecting tracer escape.
 
     A new function is traced, and if it computes what an earlier one did it reuses that program,
-    with the arrays that it closes over passed as arguments. Static arguments are held weakly.
+    with the arrays that it closes over, and the numbers that have been seen to change, passed as
+    arguments. Static arguments are held weakly.
 
     Args:
         fun: The function to compile. Without it, the result is a decorator.

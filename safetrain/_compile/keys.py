@@ -1,5 +1,6 @@
 """Pieces that cache keys are made of."""
 
+import dataclasses
 import enum
 import hashlib
 import weakref
@@ -56,6 +57,15 @@ def is_readable(array: object) -> bool:
         return isinstance(array, np.ndarray | np.generic)
     is_concrete = not isinstance(array, jax.core.Tracer)
     return is_concrete and not array.is_deleted() and array.is_fully_addressable
+
+
+def compared_fields(value: Any) -> list[Any] | None:
+    """The fields that `==` compares, if `dataclasses` wrote it: its code comes from no file."""
+    kind: Any = type(value)
+    code = getattr(kind.__eq__, "__code__", None)
+    if not dataclasses.is_dataclass(kind) or code is None or code.co_filename != "<string>":
+        return None
+    return [getattr(value, field.name) for field in dataclasses.fields(kind) if field.compare]
 
 
 class Key:

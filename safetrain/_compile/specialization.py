@@ -7,14 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr
+from jax.tree_util import PyTreeDef
 
-from safetrain._compile import programs
+from safetrain._compile import cache, recompiles
+from safetrain._compile.callbacks import Callbacks
 from safetrain._compile.captured import as_constants, without_copies
 from safetrain._compile.convention import Convention
-from safetrain._compile.fingerprint import fingerprint
+from safetrain._compile.fingerprint import Fingerprint, fingerprint
+from safetrain._compile.lifting import with_literals
+from safetrain._compile.numbers import CALLBACK, Values
 from safetrain._compile.programs import Program
+from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.signature import Miss, Signature, is_builtin
 from safetrain._compile.staging import Staged
+from safetrain._compile.static_fields import StaticObjects
+from safetrain._compile.weak_trees import WeakTrees
 from safetrain._jax.intercept import untransformed
 from safetrain._jax.jaxprs import AnyJaxpr, donated_leaves, swap_consts
 from safetrain._jax.traces import is_staging
@@ -30,14 +38,16 @@ class Policy:
         options: For `jax.jit`.
         like_jax: Stand in for `jax.jit`. Captured arrays behave as its constants do, the trace is
             kept for `lower`, and what cannot be shared runs as JAX's own function.
-        own_cache: Used in place of the common cache, so that the programs go with their owner.
+        holder: Keeps the programs in the cache's place, so that they go with their owner.
         owns: Keep the programs for as long as the function lives, even if the cache evicts them.
+        recompiles: Is told of each call that has to compile.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     like_jax: bool = False
-    own_cache: programs.OwnCache | None = None
+    holder: cache.Holder | None = None
     owns: bool = True
+    recompiles: Recompiles | None = None
 
 
 def miss(*args: Any, **kwargs: Any) -> Any:
@@ -55,87 +65,125 @@ class Specialization:
     """A trace, and the way to run it.
 
     Attributes:
-        jitted: JAX's own function for this trace, until `forget_trace`.
+        jitted: JAX's own function for this trace, until `forget_trace`, if it saw the arguments.
         retraced: After that, a later trace, for `lower` and for the user's rules. It does not take
             this one's place, since the function may by then compute something else.
         captured: The arrays that the function closed over, or our copies of them.
+        trees: The structures of its arguments and result. Nothing else of ours holds them.
         is_shared: Its program is the cache's.
-        uses_jax: Calls go to `jitted`, and not to a program of ours.
+        lacks_user_code: That has none of the trace's rules and callbacks, so it is for plain calls.
+        uses_jax: Calls go to JAX's own function, and not to a program of ours.
+        part: The program for calls inside another's trace. It has all its literals, so that the
+            enclosing program does not depend on what ran before.
         call: Takes the caller's arguments, and raises `Miss` unless they have this signature.
         call_on_leaves: For arguments with custom nodes, `call` without its check of their tree.
-        outlines: The shapes and dtypes that it has been called with, for `Dispatcher` to route by.
     """
 
-    def __init__(self, staged: Staged, signature: Signature, policy: Policy) -> None:
-        self.signature, self._policy = signature, policy
+    def __init__(
+        self,
+        staged: Staged,
+        signature: Signature,
+        policy: Policy,
+        objects: StaticObjects | None = None,
+    ) -> None:
+        self._policy, self._name = policy, staged.traced.fun_name
+        self.trees = WeakTrees(signature.tree, staged.out_tree, objects or StaticObjects())
+        self._flattens, self._unflattens = (not is_builtin(tree) for tree in self.trees.get())
+        self.signature_hash, self._types = hash(signature), signature.types
+        self.settings = signature.settings
         self.jitted: jax.stages.Wrapped | None = staged.jitted
+        self._jaxs_call: Call | None = staged.jitted
+        if staged.stand_in is not None:
+            on_leaves = functools.partial(_call_as_tree, staged.jitted, staged.stand_in)
+            self.jitted, self._jaxs_call = None, self._in_callers_trees(on_leaves)[0]
         self.retraced: Specialization | None = None
         self._trace: AnyJaxpr | None = staged.traced.jaxpr
         self.call: Call = miss
         self.call_on_leaves: Call | None = None
-        self.outlines: set[Any] = set()
-        self._staged: Staged | None = staged  # Until it has a program.
-        self.captured, self._out_tree = staged.captured, staged.out_tree
-        self._donated, self._has_effects = donated_leaves(staged.traced), bool(staged.jaxpr.effects)
+        self.captured, self._donated = staged.captured, donated_leaves(staged.traced)
         self._convention = Convention.of(staged, signature.tree, policy.options)
-        self._get_program: Callable[[], Program | None] = lambda: None
         self.captures_tracers = any(isinstance(x, jax.core.Tracer) for x in staged.captured)
+        self.part: Program | None = None
+        self._get_program: Callable[[], Program | None] = lambda: None
+        self._values = Values((), (), ())
+        self._callbacks: Callbacks | None = None
+        self._leading: list[Any] = []  # The program's arguments before the captured arrays.
 
         found = staged.fingerprint
-        if found is not None and found.has_user_rules and not (policy.like_jax or untransformed()):
+        self._has_effects = bool(staged.jaxpr.effects) or bool(found and found.has_callbacks)
+        if found is not None and found.has_user_code and not (policy.like_jax or untransformed()):
             found = None
+        self._jaxpr: Jaxpr | None = staged.jaxpr  # These two, until it has a program to run.
         self._fingerprint, self.is_shared = found, found is not None
+        self.lacks_user_code = found is not None and found.has_user_code
         self.uses_jax = False
         if policy.like_jax and found is None:
-            self.use_jax(staged.jitted)
-        # A shared program has no user's rules, so it must not be transformed if the trace has.
-        self.lacks_rules = found is not None and found.has_user_rules
+            self.use_jax()
 
     @property
     def program(self) -> Program | None:
-        """None before the first call that needs one, and after the cache evicts a borrowed one."""
+        """None before the first call that runs one, and after the cache evicts a borrowed one."""
         return self._get_program()
+
+    def has_tree(self, tree: PyTreeDef) -> bool:
+        try:
+            return self.trees.get()[0] == tree
+        except Miss:
+            return False
+
+    def has_signature(self, signature: Signature) -> bool:
+        is_alike = (self._types, self.settings) == (signature.types, signature.settings)
+        return is_alike and self.has_tree(signature.tree)
 
     def choose(self, leaves: list[Any]) -> Call | None:
         """What to call here and now with these leaves' tree, or None if that takes a new trace."""
-        if self.uses_jax or (self.lacks_rules and not untransformed()):
-            return self.jitted
-        if self._staged is not None and self._policy.like_jax and any_deleted(self.captured):
-            return self.use_jax(self._staged.jitted)  # It may have read them when it was lowered.
+        if self.uses_jax or (self.lacks_user_code and not untransformed()):
+            return self._jaxs_call
+        is_first = self._jaxpr is not None and self.part is None
+        if is_first and self._policy.like_jax and any_deleted(self.captured):
+            return self.use_jax()  # It may have read them when it was lowered.
+        if is_staging():  # The captured arrays become the enclosing function's.
+            self.part = self.part or self._find_part()
+            if self.part is None:
+                return None
+            return self._in_callers_trees(self._given_captured(self.part.jitted))[0]
         self._find_program()
         if self.program is None:
             return None
-        if is_staging():  # The captured arrays become the enclosing function's.
-            return self._wrap_program()[0]
         if self.call is miss:
             if self._policy.like_jax:
                 self._fix_constants()
             else:
                 self.captured = without_copies(self.captured, leaves, self._donated)
-            self.call, self.call_on_leaves = self._wrap_program()
+            self.call, self.call_on_leaves = self._in_callers_trees(self._call_of_program())
         return self.call
 
-    def use_jax(self, jitted: jax.stages.Wrapped) -> Call:
-        """Send all further calls to JAX's own function."""
-        self.jitted = self.call = jitted
-        self.uses_jax, self.call_on_leaves = True, None
-        return jitted
+    def use_jax(self, jitted: jax.stages.Wrapped | None = None) -> Call:
+        """Send all further calls to JAX's own function: this trace's, or the one that is given."""
+        if jitted is not None:
+            self.jitted = self._jaxs_call = jitted
+        assert self._jaxs_call is not None
+        self.call, self.call_on_leaves, self.uses_jax = self._jaxs_call, None, True
+        if not is_staging():
+            recompiles.count_one()
+        return self.call
 
     def forget_trace(self) -> None:
         """Keep the program alone, if calls need nothing else."""
-        if self._staged is None and not self.uses_jax:
-            self.jitted = self._trace = None
+        if (self._jaxpr is None or self.part is not None) and not self.uses_jax:
+            self.jitted = self._jaxs_call = self._trace = None
 
     def may_retry(self, leaves: list[Any]) -> bool:
         """Whether a failed call was ours to fail, and can be made again without harm."""
         return not (self.uses_jax or self._has_effects or any_deleted([*leaves, *self.captured]))
 
     def lower_program(self, leaves: list[Any]) -> tuple[jax.stages.Lowered, list[Any]] | None:
-        """The program that calls have run, if there is one, and its captured arguments."""
-        if self.call is miss or self.uses_jax or self.program is None:
+        """The program that calls have run, if others can borrow it, and its first arguments."""
+        if self.call is miss or self.uses_jax or self.program is None or self._callbacks:
             return None
-        args, kwargs = self._convention.arguments(self.captured, leaves)
-        return self.program.jitted.lower(*args, **kwargs), self.captured
+        first = [*self._leading, *self.captured]
+        args, kwargs = self._convention.arguments(first, leaves)
+        return self.program.jitted.lower(*args, **kwargs), first
 
     def _fix_constants(self) -> None:
         copies = as_constants(self.captured)
@@ -143,48 +191,77 @@ class Specialization:
             swap_consts(self._trace, dict(zip(map(id, self.captured), copies, strict=True)))
         self.captured = copies
 
-    def _find_program(self) -> None:
-        staged, found = self._staged, self._fingerprint
-        if staged is None:
-            return
-        if found is not None and not found.is_current():  # `lower` may have traced it long ago.
-            found = fingerprint(staged.jaxpr)
-        name = staged.traced.fun_name
-        if found is None:
-            program = Program(staged.jaxpr, self._convention, name)
-        else:
-            cache = self._policy.own_cache or programs
-            program = cache.shared(staged.jaxpr, found, self._convention, name)
-        if self._policy.owns:
-            self._get_program = lambda: program
-        else:
-            programs.keep(program)
-            self._get_program = weakref.ref(program)
-        self._staged = self._fingerprint = None
+    def _current_fingerprint(self, jaxpr: Jaxpr) -> Fingerprint | None:
+        found = self._fingerprint  # `lower` may have traced it long ago.
+        return found if found is None or found.is_current() else fingerprint(jaxpr)
 
-    def _wrap_program(self) -> tuple[Call, Call | None]:
-        """`call` and `call_on_leaves`. Each layer costs time, so only those needed are added."""
+    def _find_part(self) -> Program | None:
+        jaxpr, program = self._jaxpr, self.program
+        if jaxpr is None:
+            if program is None or not self._values.literals:
+                return program
+            jaxpr = with_literals(program.jaxpr, program.pattern, self._values.literals)
+        elif (found := self._current_fingerprint(jaxpr)) is not None:
+            return cache.to_stage(jaxpr, found, self._convention, self._name)
+        return Program(jaxpr, self._convention, self._name)
+
+    def _find_program(self) -> None:
+        jaxpr, policy = self._jaxpr, self._policy
+        if jaxpr is None:
+            return
+        if (found := self._current_fingerprint(jaxpr)) is None:
+            program = Program(jaxpr, self._convention, self._name)
+            recompiles.count_one()
+            if not policy.owns:
+                cache.keep(program, came_back=False)
+        else:
+            program = cache.to_run(jaxpr, found, self._convention, self._name, policy.holder)
+            self._take_values(program, found)
+        self._get_program = (lambda: program) if policy.owns else weakref.ref(program)
+        self._jaxpr = self._fingerprint = None
+
+    def _take_values(self, program: Program, found: Fingerprint) -> None:
+        """Keep what this trace has where the program takes arguments."""
+        values = Values(program.pattern, found.numbers, found.values)
+        leading, callbacks = values.vectors, None
+        if found.has_callbacks:
+            places = [i for i, number in enumerate(found.numbers) if number == CALLBACK]
+            callbacks = Callbacks({i: found.values[i] for i in places})
+            leading = [*leading, callbacks.ticket]
+        self._values, self._callbacks, self._leading = values, callbacks, as_constants(leading)
+
+    def _call_of_program(self) -> Call:
+        """Each layer costs time, so only those needed are added."""
         program = self.program
         call: Call
         if program is not None and self._policy.owns:
             call = program.jitted
         else:
             call = functools.partial(_call_borrowed, self._get_program)
-        if self.captured:
-            call = functools.partial(call, *self.captured)
-        if self.lacks_rules:
-            call = functools.partial(_call_untransformed, call)
-        call = self._convention.returning(self._out_tree, call)
-        if is_builtin(self.signature.tree):
+        call = self._given_captured(call, *self._leading)
+        if self._callbacks is not None:
+            call = functools.partial(self._callbacks.during, call)
+        if self.lacks_user_code:
+            return functools.partial(_call_untransformed, call)
+        return functools.partial(_call_unless_staging, call) if self._leading else call
+
+    def _given_captured(self, call: Call, *leading: Any) -> Call:
+        first = *leading, *self.captured
+        return functools.partial(call, *first) if first else call
+
+    def _in_callers_trees(self, call: Call) -> tuple[Call, Call | None]:
+        """`call` and `call_on_leaves`, from a call of a program."""
+        if self._unflattens:
+            call = functools.partial(_call_unflattening, call, self.trees)
+        if not self._flattens:
             return call, None
-        return functools.partial(_call_flattened, call, self.signature.tree), call
+        return functools.partial(_call_flattened, call, self.trees), call
 
 
 def _call_borrowed(get: Callable[[], Program | None], /, *args: Any, **kwargs: Any) -> Any:
     program = get()
     if program is None:
         raise Miss
-    programs.keep(program)
     return program.jitted(*args, **kwargs)
 
 
@@ -194,8 +271,23 @@ def _call_untransformed(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs) if kwargs else call(*args)
 
 
-def _call_flattened(call: Call, expected: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_unless_staging(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if is_staging():
+        raise Miss
+    return call(*args, **kwargs) if kwargs else call(*args)
+
+
+def _call_as_tree(call: Call, tree: PyTreeDef, /, *leaves: Any) -> Any:
+    args, kwargs = tree.unflatten(leaves)
+    return call(*args, **kwargs)
+
+
+def _call_unflattening(call: Call, trees: WeakTrees, /, *args: Any, **kwargs: Any) -> Any:
+    return trees.get()[1].unflatten(call(*args, **kwargs))
+
+
+def _call_flattened(call: Call, trees: WeakTrees, /, *args: Any, **kwargs: Any) -> Any:
     leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-    if tree != expected:
+    if tree != trees.get()[0]:
         raise Miss
     return call(*leaves)

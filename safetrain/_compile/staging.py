@@ -1,15 +1,16 @@
 """Trace a function, through a `jax.jit` that forgets the function afterwards."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, Primitive, Var
+from jax.tree_util import PyTreeDef
 
 from safetrain._compile.fingerprint import Fingerprint, captures_arrays, fingerprint
-from safetrain._compile.signature import Args, Kwargs, Miss
+from safetrain._compile.signature import Args, Kwargs, Miss, is_builtin
 from safetrain._guard.wrapping import named_like
 from safetrain._jax import jaxprs
 from safetrain._jax.checks import verify
@@ -48,10 +49,15 @@ class Staged:
 
     Attributes:
         jitted: JAX's own function for this call's signature.
+        stand_in: With `hide_nodes`, the structure of the arguments that `jitted` takes.
         traced: What its `trace` returned.
         jaxpr: Takes `captured`, then the leaves of the arguments.
         captured: The arrays that the function closed over.
         out_tree: The structure of its result.
+
+    Args:
+        hide_nodes: Show JAX no custom node of the arguments or the result. Its caches would keep
+            their static fields, even after the function has died.
     """
 
     def __init__(
@@ -60,11 +66,20 @@ class Staged:
         args: Args = (),
         kwargs: Kwargs | None = None,
         options: Mapping[str, Any] | None = None,
+        *,
+        hide_nodes: bool = False,
     ) -> None:
         verify()
+        kwargs, out_trees = kwargs or {}, list[PyTreeDef]()
+        self.stand_in: PyTreeDef | None = None
+        if hide_nodes:
+            fn = _on_leaves(fn, jax.tree.structure((args, kwargs)), out_trees)
+            args = tuple(map(_Leaves.of, args))
+            kwargs = {name: _Leaves.of(value) for name, value in kwargs.items()}
+            self.stand_in = jax.tree.structure((args, kwargs))
         self.jitted = jit_once(fn, options or {})
-        self.traced = self.jitted.trace(*args, **(kwargs or {}))
-        self.out_tree = self.traced.out_tree
+        self.traced = self.jitted.trace(*args, **kwargs)
+        self.out_tree = out_trees.pop() if hide_nodes else self.traced.out_tree
         jaxpr, consts = jaxprs.consts_as_arguments(self.traced.jaxpr)
         self.jaxpr, inner_consts = _hoist_inner_consts(jaxpr)
         self.captured = [*inner_consts, *consts, *jaxprs.captured_tracers(self.traced)]
@@ -94,6 +109,39 @@ class Staged:
         """Run or re-trace the equations one by one."""
         leaves = jax.tree.leaves(args)
         return self.out_tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *self.captured, *leaves))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Leaves:
+    """Stands in for an argument. JAX's errors still name each leaf by its path."""
+
+    def __init__(self, paths: tuple[str, ...], leaves: Iterable[Any]) -> None:
+        self._paths, self._leaves = paths, list(leaves)
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Leaves":
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+        return cls(tuple(paths), jax.tree.leaves(tree))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[str, Any]], tuple[str, ...]]:
+        return list(zip(self._paths, self._leaves, strict=True)), self._paths
+
+    @classmethod
+    def tree_unflatten(cls, paths: tuple[str, ...], leaves: Iterable[Any]) -> "_Leaves":
+        return cls(paths, leaves)
+
+
+def _on_leaves(fn: Callable[..., Any], in_tree: PyTreeDef, out_trees: list[PyTreeDef]) -> Any:
+    """`fn` for stand-ins. A result with custom nodes comes as a list, as a program's does."""
+
+    @named_like(fn)
+    def flat(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = in_tree.unflatten(jax.tree.leaves((args, kwargs)))
+        leaves, tree = jax.tree.flatten(fn(*args, **kwargs))
+        out_trees.append(tree)
+        return tree.unflatten(leaves) if is_builtin(tree) else leaves
+
+    return flat
 
 
 def _hoist_inner_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:

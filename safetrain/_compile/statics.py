@@ -1,7 +1,6 @@
 """Static arguments, compared as JAX compares them but without being kept alive."""
 
 import contextlib
-import dataclasses
 import inspect
 import types
 import weakref
@@ -10,8 +9,8 @@ from typing import Any
 
 import jax
 
-from safetrain._compile.dispatch import Dispatcher
-from safetrain._compile.keys import Identity, is_plain
+from safetrain._compile.dispatch import SIGNATURES, Dispatcher, TracedPrograms
+from safetrain._compile.keys import Identity, compared_fields, is_plain
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Call, Policy, Specialization
 from safetrain._compile.table import Table
@@ -34,11 +33,13 @@ class StaticDispatcher:
 
     def __init__(self, policy: Policy, guard: EscapeGuard) -> None:
         self._policy, self._guard = policy, guard
-        self._table: Table[Dispatcher] = Table()
+        self._table: Table[Dispatcher] = Table(SIGNATURES)
+        self._traced = TracedPrograms()
         self._places: dict[Hashable, list[Place]] = {}
 
     def clear(self) -> None:
         self._table.clear()
+        self._traced.clear()
 
     def specializations(self) -> list[Specialization]:
         return [each for one in self._table.values() for each in one.specializations()]
@@ -84,7 +85,9 @@ class StaticDispatcher:
                 f"{_names(fn, statics)} raised {error!r}. Make its __eq__ return a bool."
             ) from error
         if dispatcher is None:
-            dispatcher = Dispatcher(self._policy, self._guard, weak_statics=bool(owners))
+            dispatcher = Dispatcher(
+                self._policy, self._guard, traced=self._traced, weak_statics=bool(owners)
+            )
             self._table.add(key, dispatcher, owners)
         return dispatcher, _WithStatics(fn, statics), dynamic
 
@@ -163,18 +166,11 @@ def _parts_key(value: Any, owners: list[Any]) -> Hashable | None:
     if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
         owners.append(value.__self__)
         return Identity(value.__self__), _key(value.__func__, owners)
-    if _compares_fields(kind):
-        names = [field.name for field in dataclasses.fields(value) if field.compare]
-        return tuple([_key(getattr(value, name), owners) for name in names])
+    if (fields := compared_fields(value)) is not None:
+        return tuple([_key(field, owners) for field in fields])
     if kind.__name__ == "FrozenDict":
         return frozenset((name, _key(item, owners)) for name, item in value.items())
     return None
-
-
-def _compares_fields(kind: type) -> bool:
-    """Whether `dataclasses` wrote the class's `__eq__`; its code comes from no file."""
-    code = getattr(kind.__eq__, "__code__", None)
-    return dataclasses.is_dataclass(kind) and code is not None and code.co_filename == "<string>"
 
 
 def _holds_only_plain_data(value: object) -> bool:

@@ -8,8 +8,9 @@ import flax.errors
 import jax
 from flax import nnx
 
+from safetrain._compile.cache import Holder
 from safetrain._compile.dispatch import Dispatcher
-from safetrain._compile.programs import OwnCache
+from safetrain._compile.recompiles import Recompiles, by_name
 from safetrain._compile.specialization import Policy
 from safetrain._guard.guard import EscapeGuard
 from safetrain._inference.inputs import watch
@@ -46,7 +47,7 @@ class Recipe(NamedTuple):
     sets_eval_mode: bool
     packing: Packing
     lock: Any
-    cache: OwnCache
+    programs: Holder
 
 
 class Compiled(NamedTuple):
@@ -125,12 +126,20 @@ def compile_model(recipe: Recipe, template: Template) -> Compiled:
             raise nested_call_error()
         return call(*arguments)
 
+    recompiles = Recompiles(f"The predictor of {recipe.name}", _inputs)
+
     def bind(fn: Any, **options: Any) -> Callable[..., Any]:
         fn.__name__ = fn.__qualname__ = recipe.name
-        policy = Policy(options, own_cache=recipe.cache)
+        policy = Policy(options, holder=recipe.programs, recompiles=recompiles)
         return Dispatcher(policy, _Guard(did_work), lock=recipe.lock).bind(fn)
 
     return Compiled(template, bind(pure), bind(stateful, donate_argnums=0), bind(detached))
+
+
+def _inputs(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """What the user passed to a predictor, from what `Compiled`'s function was passed."""
+    inputs = by_name(fn, args, kwargs).get("args", ())
+    return {f"args[{i}]": value for i, value in enumerate(inputs)} | kwargs
 
 
 def _call(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from flax import nnx
 
-from safetrain._compile.programs import OwnCache
+from safetrain._compile.cache import Holder
 from safetrain._compile.specialization import any_deleted
 from safetrain._inference.batching import fixed_batches, gather
 from safetrain._inference.carrier import Carrier
@@ -78,7 +78,7 @@ class Predictor:
     ) -> None:
         template, weights = split(variables)
         packing, self._lock = Packing(weights), threading.RLock()
-        recipe = Recipe(apply, options, name, sets_eval_mode, packing, self._lock, OwnCache())
+        recipe = Recipe(apply, options, name, sets_eval_mode, packing, self._lock, Holder())
         compiled = compile_model(recipe, template)
         self._open: _Loaded | None
         self._open = _Loaded(compiled.pure, packing.load(weights), recipe, compiled)

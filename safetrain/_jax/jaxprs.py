@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core as jex
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
@@ -21,9 +22,12 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     CUSTOM_VJP = jex.primitives.custom_vjp_call_p
     CONTROL_FLOW = (jex.primitives.cond_p, jex.primitives.scan_p, jex.primitives.while_p)
     INTEGER_POW = jex.primitives.integer_pow_p
+    DIV = jex.primitives.div_p
     CONVOLUTION = jex.primitives.conv_general_dilated_p
 
 AnyJaxpr: TypeAlias = "Jaxpr | jex.ClosedJaxpr"
+
+_HOST_EFFECTS = ("DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect")
 
 
 def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
@@ -41,6 +45,22 @@ def replaced(jaxpr: AnyJaxpr, consts: Sequence[Any] | None = None, **fields: Any
     return jex.ClosedJaxpr(inner, old_consts if consts is None else consts)
 
 
+def with_first_inputs(jaxpr: AnyJaxpr, first: Sequence[jex.Var], **fields: Any) -> Any:
+    """As `replaced`, with more inputs before its own."""
+    inner = open_jaxpr(jaxpr)[0]
+    info = inner.debug_info._replace(arg_names=None)
+    return replaced(jaxpr, invars=[*first, *inner.invars], debug_info=info, **fields)
+
+
+def inner_jaxprs(params: dict[str, Any]) -> list[AnyJaxpr]:
+    """The jaxprs among an equation's parameters, in the order of `map_inner_jaxprs`."""
+    found: list[AnyJaxpr] = []
+    for name in sorted(params):
+        items = params[name] if isinstance(params[name], tuple) else [params[name]]
+        found += [item for item in items if isinstance(item, JAXPR_TYPES)]
+    return found
+
+
 def map_inner_jaxprs(fn: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -> dict[str, Any]:
     """An equation's parameters, with `fn` applied to each jaxpr among them."""
 
@@ -49,7 +69,7 @@ def map_inner_jaxprs(fn: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any])
             return getattr(type(value), "_make", tuple)([_if_jaxpr(fn, item) for item in value])
         return _if_jaxpr(fn, value)
 
-    return {name: convert(value) for name, value in params.items()}
+    return params | {name: convert(params[name]) for name in sorted(params)}
 
 
 def _if_jaxpr(fn: Callable[[AnyJaxpr], AnyJaxpr], value: Any) -> Any:
@@ -106,6 +126,40 @@ def with_weak_type(array: jax.Array) -> jax.Array:
     """`array`, weakly typed."""
     convert = jex.primitives.convert_element_type_p
     return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def dividing_by_reciprocal(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """The equations for a division, as XLA computes it when the divisor is a constant."""
+    dividend, divisor = eqn.invars
+    aval: Any = divisor.aval
+    if aval.dtype not in (np.float16, np.float32, np.float64):
+        return [eqn]
+    one_type = jax.core.ShapedArray((), aval.dtype, aval.weak_type)
+    one = jex.Literal(np.ones((), aval.dtype), one_type)
+    steps = [eqn.replace(invars=[one, divisor], outvars=[jex.Var(aval)])]
+    if aval.weak_type:  # Binding the division again would not keep it so.
+        params = {"new_dtype": aval.dtype, "weak_type": True, "sharding": None}
+        convert = jex.primitives.convert_element_type_p
+        steps.append(eqn.replace(steps[0].outvars, [jex.Var(aval)], convert, params))
+    product = _product()
+    operands = [dividend, *steps[-1].outvars]
+    return [*steps, eqn.replace(operands, eqn.outvars, product.primitive, product.params)]
+
+
+@functools.cache
+def _product() -> JaxprEqn:
+    with jax.core.eval_context():
+        return jax.make_jaxpr(jax.lax.mul)(0.0, 0.0).eqns[-1]
+
+
+def is_callback(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` calls its parameter `callback` on its operands, when the program runs."""
+    return eqn.primitive.name in ("pure_callback", "io_callback", "debug_callback")
+
+
+def has_only_host_effects(jaxpr: Jaxpr) -> bool:
+    """Whether its effects, if any, are those of prints and callbacks."""
+    return all(type(effect).__name__ in _HOST_EFFECTS for effect in jaxpr.effects)
 
 
 def has_rule(eqn: JaxprEqn) -> bool:

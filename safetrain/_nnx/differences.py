@@ -131,6 +131,8 @@ def _computes_the_same(one: Staged, other: Staged) -> bool | None:
     a, b = one.fingerprint, other.fingerprint
     if a is None or b is None or a.inner_jaxprs_with_consts or b.inner_jaxprs_with_consts:
         return None
+    if a.has_callbacks or b.has_callbacks or one.jaxpr.effects or other.jaxpr.effects:
+        return None
     if (a.key, one.out_tree) != (b.key, other.out_tree):
         return False
     if not all(map(_is_same_array, one.captured, other.captured)):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 
+from safetrain._compile import cache
 from safetrain._compile.keys import Identity, Key, array_key, is_plain, is_readable, plain_key
 from safetrain._optimizers.parts import (
     FromRecipe,
@@ -23,7 +24,7 @@ from safetrain._optimizers.parts import (
 )
 
 # These only ever scale or bound an array, so they can be arguments of the program, and a new value
-# compiles nothing. Decay rates cannot: `1 - b2` must be taken in Python's double precision.
+# is not even traced. Decay rates must be: `1 - b2` is taken in Python's double precision.
 _SCALES = frozenset({"learning_rate", "step_size", "weight_decay", "max_norm", "max_delta"})
 
 
@@ -65,6 +66,13 @@ class Recipe:
         except Opaque:
             return None
         return split.parts(Key(tuple(self.kwargs), *layouts))
+
+    @functools.cached_property
+    def programs(self) -> cache.Holder:
+        """Those that calls of its result have run."""
+        holder = cache.Holder()
+        cache.register_user(holder)
+        return holder
 
     @functools.cached_property
     def key(self) -> Hashable:

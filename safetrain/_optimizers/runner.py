@@ -15,15 +15,18 @@ import itertools
 import logging
 import operator
 import traceback
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from safetrain._compile import cache
 from safetrain._compile.dispatch import Dispatcher
-from safetrain._compile.eager import run_eagerly
+from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
 from safetrain._compile.keys import Key, is_plain
+from safetrain._compile.programs import Program
 from safetrain._compile.specialization import Policy
 from safetrain._compile.staging import Staged
 from safetrain._compile.table import Table
@@ -34,22 +37,30 @@ T = TypeVar("T")
 
 # Each question costs a program that repeats the work before it.
 _MAX_QUESTIONS = 16
+# In one call. A program takes about 120 KiB of memory to compile for each, where upstream takes 18.
+_MAX_ARRAYS = 3000
 # What says that a call needs concrete values, or arguments that we do not take apart.
 _NEEDS_PYTHON = (Opaque, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-# These functions never die, so the cache's limit must bound their programs.
+# Stages outlive optimizers, so that a rebuilt one is not traced again. Optimizers own the programs.
 _POLICY = Policy(owns=False)
+_MAX_STAGES = _MAX_SIGNATURES = 256
 _log = logging.getLogger("safetrain")
 
 
 class _Stage(Dispatcher):
-    """The programs that take a call from its answers so far to its next question, or its end."""
+    """The programs that take a call from its answers so far to its next question, or its end.
+
+    Attributes:
+        leaks: For a call with too many arrays, whether upstream compiles on every step, once known.
+    """
 
     def __init__(self) -> None:
-        super().__init__(_POLICY)
+        super().__init__(_POLICY, limit=_MAX_SIGNATURES)
         self.asks_too_much = False
+        self.leaks: bool | None = None
 
 
-_stages: Table[_Stage] = Table()
+_stages: Table[_Stage] = Table(_MAX_STAGES)
 
 Answer = tuple[Hashable, Any]
 """The layout of what a callable returned, and the jaxpr that computes it if it was traced."""
@@ -62,6 +73,7 @@ class _Outcome:
     Attributes:
         fault: For a failure that is not an expected one, its traceback, until that is logged.
         abstract: The question's arguments are an inner trace's tracers, so only their types count.
+        program: The one that runs this trace, once it has run.
     """
 
     def __init__(self) -> None:
@@ -69,6 +81,7 @@ class _Outcome:
         self.fault: str | None = None
         self.asks: int | None = None
         self.abstract = False
+        self.program: weakref.ref[Program] | None = None
 
     def fail(self, error: Exception) -> None:
         self.failed = True
@@ -181,8 +194,8 @@ def _ask_abstractly(fn: Callable[..., Any], arguments: Any, inputs: Splitter) ->
     inputs.arrays += staged.captured
     inputs.has_numpy |= any(isinstance(x, np.ndarray) for x in staged.captured)
     found = staged.fingerprint
-    # Optax may differentiate the callable, and a key says nothing about a user's rules.
-    if found is None or found.has_user_rules or found.inner_jaxprs_with_consts:
+    # Optax may differentiate the callable, and a key says nothing about a user's code.
+    if found is None or found.has_user_code or found.inner_jaxprs_with_consts:
         return None, (staged, result_layout)
     return (found.key, len(staged.captured), result_layout), (staged, result_layout)
 
@@ -192,8 +205,15 @@ def _as_answer(value: Any, inputs: Splitter) -> Answer:
     return inputs.settings(value, (int, float) if is_plain(value) else (float,)), None
 
 
-def run(parts: Parts, eagerly: Callable[[], Any]) -> Any:
-    """Make the call that `parts` describes. `eagerly` makes the same call on upstream's objects."""
+def run(parts: Parts, eagerly: Callable[[], Any], owner: cache.Holder | None) -> Any:
+    """Make the call that `parts` describes.
+
+    Args:
+        eagerly: Makes the same call on upstream's objects.
+        owner: Keeps the programs that it needs. Without one, only the cache does.
+    """
+    if len(parts.arrays) > _MAX_ARRAYS:
+        return after_reading(parts.arrays, _run_without_a_program(parts, eagerly))
     inputs = Splitter()
     inputs.arrays, inputs.callables = parts.arrays[:], parts.callables[:]
     inputs.has_numpy = parts.has_numpy
@@ -204,6 +224,8 @@ def run(parts: Parts, eagerly: Callable[[], Any]) -> Any:
     while not first.asks_too_much:
         call = stage.bind(functools.partial(optax_call, parts, answers, inputs.callables))
         outcome, computed = call(*(map(_own, inputs.arrays) if inputs.has_numpy else inputs.arrays))
+        if owner is None or owner.get(outcome) is None:
+            _claim(outcome, stage, None if _one_off(answers) else owner)
         if outcome.failed:
             break
         tree = outcome.assemble(computed, inputs.arrays, inputs.callables)
@@ -231,6 +253,37 @@ def run(parts: Parts, eagerly: Callable[[], Any]) -> Any:
         _log.warning("safetrain failed to compile an Optax call that works:\n%s", outcome.fault)
         outcome.fault = None
     return after_reading(inputs.arrays, result)
+
+
+def _claim(outcome: _Outcome, stage: _Stage, owner: cache.Holder | None) -> None:
+    """Give the program that has just run to `owner`. If it had one before, it has come back."""
+    if outcome.program is None:
+        program = next((each.program for each in reversed(stage.specializations())), None)
+        outcome.program = None if program is None else weakref.ref(program)
+    elif (program := outcome.program()) is not None:
+        cache.keep(program, came_back=True)
+    if owner is not None and program is not None:
+        owner.hold(outcome, program)
+
+
+def _run_without_a_program(parts: Parts, eagerly: Callable[[], Any]) -> Any:
+    """Operation by operation, as upstream runs it.
+
+    Interception makes each operation three times slower. Optax's own code takes the same path on
+    every step, so once it has been seen not to need that, only the user's callables get it.
+    """
+    stage = _stage(parts.layout, [], parts.callables)
+    if stage.leaks is not False:
+        result, stage.leaks = run_eagerly_and_tell(eagerly)
+        return result
+    if not parts.callables:
+        return eagerly()
+
+    def handle(stand_in: StandIn, args: Any, kwargs: Any) -> Any:
+        return run_eagerly(stand_in.original, *args, **kwargs)
+
+    callables = [fn if isinstance(fn, Pure) else StandIn(fn, handle) for fn in parts.callables]
+    return join_call(parts.layout, iter(parts.arrays), iter(callables))()
 
 
 def _own(array: Any) -> Any:

@@ -1,12 +1,13 @@
 """Our versions of Optax's functions, and of the transformations and functions that they return."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import optax
 
+from safetrain._compile import recompiles
 from safetrain._compile.eager import run_eagerly
 from safetrain._compile.keys import Key
 from safetrain._jax.settings import jit_is_disabled
@@ -51,7 +52,8 @@ def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if kinds and all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
         parts = _split_call(callee, args, kwargs)
         if parts is not None and not parts.callables:
-            return runner.run(parts, plainly)
+            owner = callee.recipe.programs if isinstance(callee, FromRecipe) else None
+            return runner.run(parts, plainly, owner)
     return runner.after_reading((args, kwargs), run_eagerly(plainly))
 
 
@@ -76,6 +78,10 @@ class _ByRecipe(FromRecipe):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.__wrapped__ = to_upstream(self)
+
+    @property
+    def equality_key(self) -> Hashable:
+        return self.recipe.key
 
     def __eq__(self, other: object) -> bool:
         same_kind = isinstance(other, _ByRecipe) and type(other) is type(self)
@@ -130,4 +136,12 @@ class Update(_ByRecipe):
         parts = _split_call(self, args, kwargs)
         if parts is None:
             return runner.after_reading((args, kwargs), run_eagerly(plainly))
-        return runner.run(parts, plainly)
+        made = recompiles.count.programs
+        result = runner.run(parts, plainly, self.recipe.programs)
+        if recompiles.count.programs != made:
+            self._recompiles.note(self.__wrapped__, args, kwargs)
+        return result
+
+    @functools.cached_property
+    def _recompiles(self) -> recompiles.Recompiles:
+        return recompiles.Recompiles("An optimizer's update")

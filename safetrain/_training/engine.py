@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.recompiles import Recompiles, by_name
 from safetrain._compile.specialization import Policy
 from safetrain._training import programs
 from safetrain._training.chunks import Chunk, Grouping
@@ -107,7 +108,7 @@ class Engine:
         def bind(options: dict[str, Any], fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
             bound = functools.partial(fn, objective, state.structure, *args)
             vars(bound).update(__name__=objective.loss.name, __qualname__=objective.loss.name)
-            return Dispatcher(Policy(options)).bind(bound)
+            return Dispatcher(Policy(options, recompiles=Recompiles("fit", _batch))).bind(bound)
 
         self._train = bind(training, programs.train, self._on_nan)
         self._evaluate = bind(evaluation, programs.evaluate)
@@ -132,6 +133,12 @@ class Engine:
 def _control_flow_stalls(array: jax.Array) -> bool:
     """On a GPU, the host waits for each branch's or loop's condition, and cannot work ahead."""
     return any(device.platform == "gpu" for device in array.devices())
+
+
+def _batch(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """The types of the last batch that one of the programs is given."""
+    group = by_name(fn, args, kwargs)["groups"][-1]
+    return {"batch": jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), group)}
 
 
 def _fetch(examples: np.ndarray, outcome: Any) -> Any:

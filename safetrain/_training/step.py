@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
@@ -72,7 +73,9 @@ class TrainStep:
             carry, report, _ = Objective(loss_fn, tx, model).step(carry, frozen, window)
             return carry, report.metrics
 
-        policy = Policy({"static_argnums": 0, "donate_argnums": 1})
+        policy = Policy(
+            {"static_argnums": 0, "donate_argnums": 1}, recompiles=Recompiles("train_step")
+        )
         self._step = StaticDispatcher(policy, EscapeGuard()).bind(train_step)
 
     def init(

@@ -1,0 +1,107 @@
+"""The specializations that one function remembers, and how a call finds the likeliest."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+
+from safetrain._compile.signature import Miss, Signature
+from safetrain._compile.specialization import Call, Specialization, miss
+
+Entries = tuple[Specialization, ...]
+
+# Reentrant, because a collection can run `_remove` on a thread that holds the lock. For the same
+# reason the tables' values are tuples, which are replaced and never changed.
+_lock = threading.RLock()
+
+
+class Known:
+    """Specializations by signature. One goes when no call can have its signature again.
+
+    Attributes:
+        call: Calls the likeliest, or raises `Miss`.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.call: Call = miss
+        self._outlines: dict[Specialization, frozenset[Hashable]] = {}  # The latest is last.
+        self._by_hash: dict[Hashable, Entries] = {}
+        self._by_outline: dict[Hashable, Entries] = {}
+
+    def __len__(self) -> int:
+        return len(self._outlines)
+
+    def all(self) -> list[Specialization]:
+        """From the least recently chosen to the most."""
+        return list(self._outlines.copy())
+
+    def get(self, signature: Signature) -> Specialization | None:
+        alike = self._by_hash.get(hash(signature), ())
+        return next((each for each in alike if each.has_signature(signature)), None)
+
+    def add(self, new: Specialization, leaves: list[Any] | None) -> None:
+        """Make `new` the latest. It has been called with these `leaves`, if they are given."""
+        table, entry = weakref.ref(self), weakref.ref(new)
+
+        def on_death() -> None:
+            if (known := table()) is not None and (dead := entry()) is not None:
+                known.discard(dead)
+
+        new.trees.on_death = on_death
+        called = [] if leaves is None else [_outline(leaves)]
+        with _lock:
+            self._outlines[new] = outlines = self._remove(new).union(called)
+            for index, key in self._places(new, outlines):
+                index[key] = (new, *index.get(key, ()))
+            if len(self) > self._limit:
+                self._remove(self.all()[0])
+            self._choose_call()
+
+    def discard(self, old: Specialization | None) -> None:
+        if old is not None:
+            self._remove(old)
+            self._choose_call()
+
+    def _choose_call(self) -> None:
+        if len(self) > 1:
+            self.call = functools.partial(_route, self._by_outline)
+        else:
+            self.call = next((each.call for each in self.all()), miss)
+
+    def _remove(self, old: Specialization) -> frozenset[Hashable]:
+        with _lock:
+            outlines = self._outlines.pop(old, frozenset())
+            for index, key in self._places(old, outlines):
+                index[key] = others = tuple(x for x in index.get(key, ()) if x is not old)
+                if not others:
+                    index.pop(key, None)
+        return outlines
+
+    def _places(
+        self, entry: Specialization, outlines: frozenset[Hashable]
+    ) -> list[tuple[dict[Hashable, Entries], Hashable]]:
+        by_outline = [(self._by_outline, outline) for outline in outlines]
+        return [(self._by_hash, entry.signature_hash), *by_outline]
+
+
+def _route(by_outline: dict[Hashable, Entries], /, *args: Any, **kwargs: Any) -> Any:
+    """Try the likeliest specialization alone. JAX is slow to report a wrong one."""
+    leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+    if len(by_outline) > 1:
+        alike = by_outline.get(_outline(leaves), ())
+    else:
+        alike = next(iter(by_outline.copy().values()), ())
+    for each in alike:
+        if each.call is not miss and each.has_tree(tree):
+            on_leaves = each.call_on_leaves
+            return each.call(*args, **kwargs) if on_leaves is None else on_leaves(*leaves)
+    raise Miss
+
+
+def _outline(leaves: list[Any]) -> tuple[Any, ...]:
+    """A cheap guess at the types of `leaves`. A wrong guess only costs a `Miss`."""
+    return tuple([(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves])

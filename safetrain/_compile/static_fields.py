@@ -1,0 +1,106 @@
+"""The user's objects in a pytree's structure, such as a module's lambda or an `apply_fn`."""
+
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from safetrain._compile.keys import Identity, Key, compared_fields, is_plain
+
+_HEAVY_BYTES, _HEAVY_OBJECTS = 1 << 16, 20_000
+
+
+class StaticObjects:
+    """The objects that an equal structure must hold too, and that can die. It holds them weakly.
+
+    Attributes:
+        ids: Of those objects.
+        is_heavy: They lead to arrays, or to very much else.
+    """
+
+    def __init__(self, tree: PyTreeDef | None = None) -> None:
+        objects = _compared_by_identity(tree)
+        self.ids, self.is_heavy = frozenset(map(id, objects)), _lead_to_arrays(objects)
+        # With a callback, a reference is cleared before any finalizer runs, on every Python.
+        self._refs = [weakref.ref(each, _nothing) for each in objects]
+
+    def are_alive(self) -> bool:
+        return all(ref() is not None for ref in self._refs)
+
+
+def _nothing(_: object) -> None:
+    pass
+
+
+def _compared_by_identity(tree: PyTreeDef | None) -> list[Any]:
+    pending: list[Any] = [tree]
+    seen: dict[int, Any] = {}
+    found = []
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or is_plain(item):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, types.MethodType):  # Whatever its object's `==` says.
+            found.append(item.__self__)
+        elif isinstance(item, Identity):
+            found.append(item.get())
+        elif type(item).__eq__ is object.__eq__:
+            found.append(item)
+        else:
+            pending += _compared_parts(item)
+    return [x for x in found if type(x).__weakrefoffset__ and not _is_global(x)]
+
+
+def _compared_parts(value: Any) -> Iterator[Any]:
+    """What the `==` of `value` is known to compare."""
+    kind: Any = type(value)
+    if isinstance(value, PyTreeDef):
+        yield from (value.node_data(), *value.children())
+    elif kind.__eq__ in (tuple.__eq__, list.__eq__, frozenset.__eq__):
+        yield from value
+    elif isinstance(value, Mapping) and (kind is dict or kind.__module__.startswith("flax.")):
+        yield from (*value.keys(), *value.values())
+    elif isinstance(value, Key):
+        yield from value.parts
+    elif "equality_key" in dir(kind):  # One of our optimizers' functions.
+        yield value.equality_key
+    else:
+        yield from compared_fields(value) or ()
+
+
+def _is_global(value: Any) -> bool:
+    """Whether `value` is a module, or a function or class that its module keeps."""
+    if isinstance(value, types.ModuleType):
+        return True
+    if not callable(value):
+        return False
+    kind = type(value)
+    if not isinstance(value, type | types.FunctionType) and not kind.__module__.startswith("jax"):
+        return False
+    module = sys.modules.get(getattr(value, "__module__", None) or "", sys)
+    return vars(module).get(getattr(value, "__name__", "")) is value
+
+
+def _lead_to_arrays(objects: list[Any]) -> bool:
+    """Whether keeping `objects` would keep much else. What a module holds is kept anyway."""
+    pending, nbytes = list(objects), 0
+    seen: set[int] = set()
+    while pending and nbytes < _HEAVY_BYTES and len(seen) < _HEAVY_OBJECTS:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, type) or _is_global(item):
+            continue
+        seen.add(id(item))
+        if isinstance(item, jax.Array | np.ndarray):
+            nbytes += 0 if isinstance(item, jax.core.Tracer) else item.size * item.dtype.itemsize
+        elif isinstance(item, types.FunctionType):
+            pending += (item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item))
+        else:
+            pending += gc.get_referents(item)
+    return nbytes >= _HEAVY_BYTES or len(seen) >= _HEAVY_OBJECTS

@@ -1,0 +1,70 @@
+"""Give one more scalar to the jaxprs inside an equation, such as a loop's body.
+
+Each primitive counts its operands in parameters of its own. One that is not listed here takes none.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from safetrain._jax import jaxprs, rules
+
+_CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
+_KNOWN = _CALLS | {"jit", "scan", "while", "cond", "remat2", "shard_map"}
+
+
+def takes_operands(eqn: JaxprEqn) -> bool:
+    """Whether `with_operands` can extend `eqn`, once any rule of the user's is taken out of it."""
+    if eqn.primitive is jaxprs.CUSTOM_JVP or eqn.primitive is jaxprs.CUSTOM_VJP:
+        return rules.rule_key(eqn) is None  # JAX's own rule expects the operands that it has.
+    # An effect on a reference may name it by its place among the operands.
+    return eqn.primitive.name in _KNOWN and all(
+        type(atom.aval) is jax.core.ShapedArray for atom in eqn.invars
+    )
+
+
+def with_operands(eqn: JaxprEqn, extra: Sequence[Var]) -> JaxprEqn:
+    """`eqn`, passing `extra` to each of its jaxprs, which must already take them first."""
+    params, old, count = dict(eqn.params), eqn.invars, len(extra)
+    operands = [*extra, *old]
+
+    def prepend(name: str, value: Any) -> None:
+        params[name] = (*[value] * count, *params[name])
+
+    match eqn.primitive.name:
+        case "jit":
+            for name in ("in_shardings", "in_layouts", "donated_invars"):
+                prepend(name, _plain_params()[name][0])
+        case "scan" if "num_consts" in params:  # Before jax 0.11.
+            params["num_consts"] += count
+        case "scan":
+            consts, carry, xs = params["ft_in"].unpack()
+            group, one = type(_plain_params()["ft_in"]), _plain_params()["ft_in"].unpack()[1]
+            params["ft_in"] = group(group(*[one] * count, consts), carry, xs)
+        case "while":
+            split = params["cond_nconsts"]
+            operands = [*extra, *old[:split], *extra, *old[split:]]
+            params["cond_nconsts"] += count
+            params["body_nconsts"] += count
+        case "cond":
+            operands = [old[0], *extra, *old[1:]]
+        case "remat2" if isinstance(params["prevent_cse"], tuple):
+            prepend("prevent_cse", False)
+        case "shard_map":
+            prepend("in_specs", jax.P())
+    return eqn.replace(invars=operands, params=params)
+
+
+@functools.cache
+def _plain_params() -> dict[str, Any]:
+    """The parameters of a `jit` and of a `scan` that take one scalar. Their types are private."""
+
+    def both(x: Any) -> Any:
+        return jax.jit(lambda x: -x)(x), jax.lax.scan(lambda c, _: (-c, None), x, length=2)
+
+    with jax.core.eval_context():
+        call, *_, loop = jax.make_jaxpr(both)(0.0).eqns
+    return {**call.params, **loop.params}
