@@ -223,7 +223,7 @@ def cache_info() -> CacheInfo:
 def configure_cache(
     *,
     max_programs: int | None = None,
-    max_bytes: int | None = None,
+    max_bytes: float | None = None,
     share_numbers: bool | None = None,
 ) -> dict[str, int | bool]:
     """Change the cache's options, for the whole process. Those that are not given stay as they are.
@@ -247,6 +247,8 @@ def configure_cache(
         >>> safetrain.configure_cache(**before)
         {'max_programs': 32, 'max_bytes': 268435456, 'share_numbers': True}
     """
+    if isinstance(max_bytes, float) and math.isfinite(max_bytes):  # Such as 2e9 or 0.5 * 2**30.
+        max_bytes = int(max_bytes)
     bounds = {"max_programs": max_programs, "max_bytes": max_bytes}
     given = {name: value for name, value in bounds.items() if value is not None}
     for name, value in given.items():

@@ -134,16 +134,11 @@ def dividing_by_reciprocal(eqn: JaxprEqn) -> list[JaxprEqn]:
     aval: Any = divisor.aval
     if aval.dtype not in (np.float16, np.float32, np.float64):
         return [eqn]
-    one_type = jax.core.ShapedArray((), aval.dtype, aval.weak_type)
-    one = jex.Literal(np.ones((), aval.dtype), one_type)
-    steps = [eqn.replace(invars=[one, divisor], outvars=[jex.Var(aval)])]
-    if aval.weak_type:  # Binding the division again would not keep it so.
-        params = {"new_dtype": aval.dtype, "weak_type": True, "sharding": None}
-        convert = jex.primitives.convert_element_type_p
-        steps.append(eqn.replace(steps[0].outvars, [jex.Var(aval)], convert, params))
-    product = _product()
-    operands = [dividend, *steps[-1].outvars]
-    return [*steps, eqn.replace(operands, eqn.outvars, product.primitive, product.params)]
+    reciprocal, product = jex.Var(aval), _product()
+    return [
+        eqn.replace([divisor], [reciprocal], INTEGER_POW, {"y": -1}),
+        eqn.replace([dividend, reciprocal], eqn.outvars, product.primitive, product.params),
+    ]
 
 
 @functools.cache

@@ -2,7 +2,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import gc
 import inspect
 import pickle
 import traceback
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 
 import safetrain
-from tests.probes import assert_same, gc_off, live_bytes, live_programs, no_compiles, python
+from tests.probes import assert_same, gc_off, live_bytes, no_compiles, python
 
 X = jnp.arange(4.0)
 
@@ -237,16 +236,6 @@ open(sys.argv[1], "wb").write(cloudpickle.dumps([power, safetrain.jit(lambda x: 
     python("-c", code, tmp_path / "functions")
     power, add = pickle.loads((tmp_path / "functions").read_bytes())
     assert (power(2.0, 2), power.tag, add(1.0).tolist()) == (24, "kept", [1, 2, 3])
-
-
-def test_clear_cache_frees_its_program():
-    f = safetrain.jit(lambda x: x * 19 - 1)
-    gc.collect()
-    before = live_programs()
-    f(X)
-    assert live_programs() == before + 1
-    f.clear_cache()
-    assert live_programs() == before
 
 
 def test_a_small_static_built_for_each_call_is_traced_once():

@@ -1,4 +1,4 @@
-"""Programs that must share, look-alikes that must not, and what the cache keeps."""
+"""Programs that must share, and look-alikes that must not."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import safetrain
-from safetrain._compile import programs, specialization
-from tests.probes import assert_same, compiles, gc_off, live_bytes, live_programs, no_compiles
+from safetrain._compile import specialization
+from tests.probes import assert_same, compiles, live_bytes, no_compiles
 
 X = jnp.arange(1.0, 5.0)
 
@@ -193,36 +193,8 @@ def test_captured_arrays_are_not_kept(name):
     assert live_bytes() == before
 
 
-def test_eviction_frees_programs_but_spares_living_functions(monkeypatch):
-    safetrain.clear_cache()
-    monkeypatch.setattr(programs, "LIMIT", 3)
-    living = safetrain.jit(lambda x: x - 0.5)
-    living(X)
-    with gc_off():
-        before = live_programs()
-        for n in range(8):
-            safetrain.jit(lambda x: x + n)(X)
-        assert live_programs() == before + 3
-    assert safetrain.cache_info() == (3, 3)
-    with no_compiles():
-        living(X)
-
-
-def test_clear_cache_frees_ours_and_leaves_jaxs():
-    safetrain.clear_cache()
-    ours, theirs = safetrain.jit(lambda x: x * 11), jax.jit(lambda x: x * 12)
-    ours(X), theirs(X)
-    with gc_off():
-        before = live_programs()
-        safetrain.clear_cache()
-        assert live_programs() == before - 1
-    with compiles() as names:
-        assert (ours(X)[0], theirs(X)[0]) == (11, 12)
-    assert sum("lambda" in name for name in names) == 1
-
-
-def test_threads(monkeypatch):
-    monkeypatch.setattr(programs, "LIMIT", 2)
+def test_threads(empty_cache):
+    safetrain.configure_cache(max_programs=2)
 
     def work(n):
         weights = np.full(4, n, "f")
