@@ -56,6 +56,11 @@ def _array_peak(run: Run) -> float | None:
     return _above_baseline("peak_rss")(run)
 
 
+def _all_compiles(run: Run) -> float | None:
+    highest = _highest("compiles")(run)
+    return None if highest is None else highest - run["baseline"]["compiles"]
+
+
 def seconds(value: float) -> str:
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
     return f"{number(value * scale)} {unit}"
@@ -85,6 +90,7 @@ METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "peak": ("Peak RSS added", _above_baseline("peak_rss"), size),
     "array_peak": ("Peak memory added", _array_peak, size),
     "compiles": ("Compiles / {unit}", _growth("compiles", per_step=True), number),
+    "all_compiles": ("Compiles in all", _all_compiles, number),
     "rss_slope": ("RSS / {unit}", _slope("rss"), size),
     "rss_growth": ("RSS growth", _growth("rss"), size),
     "live_slope": ("Live arrays / {unit}", _slope("live"), size),

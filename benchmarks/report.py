@@ -80,10 +80,14 @@ def _judge(target: dict[str, Any], table: list[metrics.Row]) -> tuple[str, str]:
     value = ours.value(name) if ours and not ours.trouble else None
     if ours is None or value is None:
         return "n/a", "not measured"
-    if target["versus"] is None:
-        return metrics.metric(name)[2](value), "met" if value <= bound else "**missed**"
-    setting, _, variant = target["versus"].rpartition(":")
+    setting, _, variant = (target["versus"] or "").rpartition(":")
     theirs = metrics.find(table, setting or target["setting"], variant)
+    if target.get("difference"):
+        if theirs is None or theirs.trouble or (other := theirs.value(name)) is None:
+            return "n/a", "not measured"
+        value -= other
+    if target["versus"] is None or target.get("difference"):
+        return metrics.metric(name)[2](value), "met" if value <= bound else "**missed**"
     found = theirs and metrics.ratio(ours.repeats(name), theirs.repeats(name))
     if not found:
         return "n/a", "not measured"

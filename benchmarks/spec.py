@@ -53,7 +53,8 @@ class Workload:
 class Target:
     """A bound on one of safetrain's metrics, or on its ratio to another variant's.
 
-    `versus` is a variant, or `"setting:variant"`.
+    `versus` is a variant, or `"setting:variant"`. With `difference`, the bound is on how much
+    more ours is than that variant's.
     """
 
     text: str
@@ -62,6 +63,7 @@ class Target:
     versus: str | None = None
     setting: str = ""
     variant: str = "safetrain"
+    difference: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from benchmarks.spec import Size
 from safetrain._jax.traces import is_staging
 
 # Other settings of these repeat the same programs at other sizes, or are the Optax table's.
-FEW = {"glow_depth": 1, "fit_streamed": 1, "optax_names": 3}
+FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "import_time"])
