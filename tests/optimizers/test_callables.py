@@ -15,7 +15,7 @@ import pytest
 import safetrain
 from safetrain import optax
 from safetrain._optimizers import runner
-from tests.probes import assert_same, gc_off, live_bytes, no_compiles
+from tests.probes import assert_same, compiles, gc_off, live_bytes, no_compiles
 
 PARAMS = {"b": jnp.array([0.5, -1.0]), "w": jnp.array([[1.0, 2.0], [3.0, 4.0]])}
 GRADS = [jax.tree.map(lambda p: jnp.cos(p * i), PARAMS) for i in range(6)]
@@ -227,3 +227,27 @@ def test_compile_once_frees_what_the_transformation_captured():
         before = live_bytes()
         use()
         assert live_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda ox: ox.adam(0.1),
+        lambda ox: ox.MultiSteps(ox.adam(0.1), 2),
+        lambda ox: ox.adamw(
+            lambda count: 0.9 ** int(count), mask=lambda _: {"b": False, "w": True}
+        ),
+    ],
+    ids=["plain", "with a branch", "with callables"],
+)
+def test_beyond_the_limit_on_arrays_an_update_needs_no_program_and_does_not_leak(make, monkeypatch):
+    monkeypatch.setattr(runner, "_MAX_ARRAYS", 3)
+    monkeypatch.setattr(runner, "optax_call", None)  # What a program would be traced from.
+    ours, theirs = make(optax), make(upstream)
+    state, expected = ours.init(PARAMS), theirs.init(PARAMS)
+    for i, grads in enumerate(GRADS * 2):
+        with compiles() as names:
+            updates, state = ours.update(grads, state, PARAMS)
+        assert i < 6 or not names
+        wanted, expected = theirs.update(grads, expected, PARAMS)
+        assert_same((updates, state), (wanted, expected))
