@@ -3,10 +3,11 @@
 The program holds none of them. It takes a ticket as an argument, and passes that to a `Route`.
 """
 
-import gc
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +26,16 @@ class Callbacks:
     def during(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a program, and outlive its run, even if the function is dropped before that ends."""
         result, done = call(*args, **kwargs)
-        _running[id(done)] = done, self
-        _release_finished()
-        if _running and _release_finished not in gc.callbacks:
-            gc.callbacks.append(_release_finished)
+        if not done.is_ready():
+            try:
+                _waiter.submit(self._live_until, done)
+            except RuntimeError:  # Python is exiting.
+                self._live_until(done)
         return result
+
+    def _live_until(self, done: Any) -> None:
+        with contextlib.suppress(Exception):  # The call's results report any failure.
+            done.block_until_ready()
 
 
 class Route(NamedTuple):
@@ -43,10 +49,5 @@ class Route(NamedTuple):
 
 _tickets = itertools.count()
 _by_ticket: weakref.WeakValueDictionary[int, Callbacks] = weakref.WeakValueDictionary()
-_running: dict[int, tuple[Any, Callbacks]] = {}
-
-
-def _release_finished(*_: object) -> None:
-    for key, (done, _callbacks) in _running.copy().items():
-        if done.is_deleted() or done.is_ready():
-            _running.pop(key, None)
+# Not a hook of the garbage collector: asking an array from there can crash Python 3.11.
+_waiter = ThreadPoolExecutor(1, "safetrain-callbacks")

@@ -13,6 +13,7 @@ import pytest
 from jax.experimental import io_callback
 
 import safetrain
+from safetrain._compile import callbacks
 from tests.compile.test_sharing import X, in_scan
 from tests.probes import assert_same, compiles, live_programs, no_compiles
 
@@ -120,6 +121,7 @@ def test_callbacks_outlive_a_dropped_function_until_its_run_ends_and_no_longer()
         assert len(log) == 1
         seen.append(weakref.ref(log))
     del log
+    callbacks._waiter.submit(int).result()
     gc.collect(), gc.collect()
     assert [ref() for ref in seen[1:]] == [None, None]
 
