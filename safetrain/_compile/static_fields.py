@@ -4,7 +4,7 @@ import gc
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -89,18 +89,43 @@ def _is_global(value: Any) -> bool:
 
 
 def _lead_to_arrays(objects: list[Any]) -> bool:
-    """Whether keeping `objects` would keep much else. What a module holds is kept anyway."""
-    pending, nbytes = list(objects), 0
+    """Whether keeping `objects` would keep much else."""
+    nbytes = 0
+    for count, item in enumerate(_reachable(objects, lambda x: not _is_array(x))):
+        if _is_array(item) and not isinstance(item, jax.core.Tracer):
+            nbytes += item.size * item.dtype.itemsize
+        if nbytes >= _HEAVY_BYTES or count >= _HEAVY_OBJECTS:
+            return True
+    return False
+
+
+def harmed_by_collection(trees: tuple[PyTreeDef, ...], apart_from: frozenset[int]) -> list[Any]:
+    """What in `trees` would not survive being taken for garbage, such as an open file."""
+
+    def is_harmed(item: Any) -> bool:
+        return hasattr(type(item), "__del__") or weakref.getweakrefcount(item) > 0
+
+    found = _reachable(list(trees), lambda x: id(x) not in apart_from and not is_harmed(x))
+    return [item for item in found if id(item) not in apart_from and is_harmed(item)]
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+def _reachable(objects: list[Any], enter: Callable[[Any], bool]) -> Iterator[Any]:
+    """`objects` and what they keep alive, apart from what a module holds, which is kept anyway."""
+    pending = list(objects)
     seen: set[int] = set()
-    while pending and nbytes < _HEAVY_BYTES and len(seen) < _HEAVY_OBJECTS:
+    while pending:
         item = pending.pop()
         if id(item) in seen or isinstance(item, type) or _is_global(item):
             continue
         seen.add(id(item))
-        if isinstance(item, jax.Array | np.ndarray):
-            nbytes += 0 if isinstance(item, jax.core.Tracer) else item.size * item.dtype.itemsize
-        elif isinstance(item, types.FunctionType):
+        yield item
+        if not enter(item):
+            continue
+        if isinstance(item, types.FunctionType):
             pending += (item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item))
         else:
             pending += gc.get_referents(item)
-    return nbytes >= _HEAVY_BYTES or len(seen) >= _HEAVY_OBJECTS

@@ -5,7 +5,7 @@ A structure holds the static fields of its nodes, such as a module's lambda or a
 length of each full garbage collection we leave it in a cycle that nothing refers to. The collector
 then decides, as if we were not there, whether the objects in it live. If one that is compared by
 identity dies, no call can have this structure again. If none does, the cycle's finalizer hands the
-structure back (PEP 442).
+structure back (PEP 442). Anything else in it that has a finalizer is held throughout.
 """
 
 import gc
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from jax.tree_util import PyTreeDef
 
 from safetrain._compile.signature import Miss
-from safetrain._compile.static_fields import StaticObjects
+from safetrain._compile.static_fields import StaticObjects, harmed_by_collection
 
 Pair = tuple[PyTreeDef, PyTreeDef]
 
@@ -38,6 +38,7 @@ class WeakTrees:
         self.objects = objects
         self.on_death: Callable[[], None] | None = None
         if objects.ids:
+            self._spared = harmed_by_collection(self._pair, objects.ids)
             _watched[id(self)] = self
             if _around_collection not in gc.callbacks:
                 gc.callbacks.append(_around_collection)

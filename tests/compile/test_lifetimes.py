@@ -1,6 +1,8 @@
 """What the cache and a living function keep, and for how long."""
 
+import dataclasses
 import gc
+import io
 import weakref
 
 import flax.linen as nn
@@ -165,6 +167,19 @@ def test_a_living_model_is_not_traced_again_after_a_collection():
         forward(model, X)
         gc.collect()
     assert len(traces) == 1
+
+
+def test_a_file_in_a_remembered_structure_is_not_closed_by_a_collection():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        log: object = dataclasses.field(compare=False)
+
+    step, model = safetrain.jit(lambda state: state), Net(0)
+    for _ in range(2):
+        state = step(TrainState(0, model.act, X, Config(io.StringIO()), None))
+        assert not state.tx.log.closed
+        del state
+        gc.collect()
 
 
 @pytest.mark.parametrize("ox", [optax, safetrain.optax], ids=["optax", "ours"])
