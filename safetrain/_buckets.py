@@ -50,7 +50,8 @@ def pad_to_bucket(
     to_pad = [column for column in columns.values() if column.ndim > axis]
     if not to_pad:
         raise InvalidArgumentError(
-            f"batch has no array with an axis {axis}. For one sequence, pass axis=0."
+            f"batch has no array with an axis {axis}. For one sequence, pass axis=0. For rows, "
+            "pass a list of them, since a tuple is read as several arrays."
         )
     lengths = _common_lengths(to_pad, axis)
     size = _bucket(int(lengths.max(initial=0)), buckets)
@@ -81,6 +82,8 @@ def _as_columns(batch: Any) -> Any:
     def convert(node: Any) -> Any:
         if isinstance(node, np.ndarray) and node.dtype == object and node.ndim == 1:
             node = list(node)  # How NumPy and pandas hold ragged rows.
+        if isinstance(node, range):
+            node = list(node)
         if not is_list(node):
             return np.asarray(node) if hasattr(node, "__array__") and not is_array(node) else node
         if not node:

@@ -67,6 +67,12 @@ def test_an_array_along_any_axis(axis, dtype):
     assert not np.shares_memory(padded, x)
 
 
+@pytest.mark.parametrize("sequence", [range(3), [0, 1, 2], np.arange(3)])
+def test_one_sequence(sequence):
+    padded, mask = pad_to_bucket(sequence, axis=0, value=9)
+    assert (padded.tolist(), mask.sum()) == ([0, 1, 2, 9, 9, 9, 9, 9], 3)
+
+
 def test_rows_with_features_and_an_empty_one():
     padded, mask = pad_to_bucket([np.ones((2, 3), "f"), [], np.ones((9, 3), "f")], value=-np.inf)
     assert (padded.shape, padded.dtype, mask.sum(1).tolist()) == ((3, 16, 3), "f", [2, 0, 9])
@@ -83,6 +89,7 @@ def test_rows_with_features_and_an_empty_one():
         (np.ones((1, 2), np.uint8), {"value": -1}, "value=-1 is no uint8"),
         (ROWS, {"axis": 1.0}, "axis must be an integer"),
         ([1, 2, 3], {}, "pass axis=0"),
+        (tuple(ROWS), {}, "pass a list of them"),
         ([], {}, "without rows"),
         ({"a": ROWS, "b": ROWS[::-1]}, {}, r"batch\['a'\].*batch\['b'\].*one mask"),
         ([np.ones((2, 3)), np.ones((2, 4))], {}, "differ in more than axis 1"),

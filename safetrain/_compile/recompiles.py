@@ -92,8 +92,9 @@ class Recompiles:
     def _cause(self) -> str:
         if not self._changes:
             return (
-                "Its arrays keep their shapes, so what changes is a static field of an argument, "
-                "or a value that it closes over. Build that once, or pass it as an array."
+                "Its arrays keep their shapes. Unless its cache keeps being cleared, what changes "
+                "is a static field of an argument, or a value that it closes over. Build that "
+                "once, or pass it as an array."
             )
         # A number is the cause only if nothing else is: most are passed as data.
         name, kind = what = max(self._changes, key=lambda x: (x[1] != "number", self._changes[x]))
