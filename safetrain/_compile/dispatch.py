@@ -22,6 +22,7 @@ from safetrain._compile.specialization import Call, Policy, Specialization, any_
 from safetrain._compile.staging import Staged, jit_once
 from safetrain._compile.static_fields import StaticObjects
 from safetrain._guard.guard import EscapeGuard, unguarded
+from safetrain._jax import divisions
 from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
 from safetrain.errors import SafetrainError
 
@@ -204,6 +205,8 @@ class Dispatcher:
         objects, options = StaticObjects(signature.tree), self._policy.options
         hides = self._must_hide(objects)
         staged = Staged(fn, args, kwargs, options, hide_nodes=hides)
+        if self._policy.like_unjitted:
+            staged.jaxpr = divisions.as_unjitted(staged.jaxpr)
         new = Specialization(staged, signature, self._policy, objects)
         call = new.choose(leaves) or miss
         # One trace is kept for each program, so that new models and numbers do not pile them up.

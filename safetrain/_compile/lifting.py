@@ -3,7 +3,9 @@
 This meets the numbers in the order that `Fingerprint` lists them, and checks that it does.
 """
 
+import enum
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +15,22 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from safetrain._compile.callbacks import TICKET_DTYPE, Route
 from safetrain._compile.fingerprint import inner_fingerprint
 from safetrain._compile.numbers import CALLBACK, Pattern, Slot, number_of, slots_by_dtype
-from safetrain._jax import jaxprs, operands
+from safetrain._jax import divisions, jaxprs, operands
 from safetrain._jax.jaxprs import AnyJaxpr
 
 _TICKET = Slot(TICKET_DTYPE, False, -1)
+
+
+class _Kind(enum.IntEnum):
+    """What a value is computed from. A result has the highest kind among its operands."""
+
+    CONSTANT = 0
+    LIFTED = 1  # It would have been folded, had the slots been literals.
+    PASSED = 2  # The same, but only once XLA had inlined its function, and rewritten its divisions.
+    DYNAMIC = 3
+
+
+_FROM_SLOTS = frozenset({_Kind.LIFTED, _Kind.PASSED})
 
 
 class Lifted:
@@ -66,32 +80,45 @@ class _Body:
 
     Attributes:
         inputs: A variable for each slot that it reads.
-        were_constant: The variables that XLA would have folded, had the slots been literals.
+
+    Args:
+        kinds: Of the jaxpr's own inputs, where they are known.
     """
 
-    def __init__(self, original: AnyJaxpr) -> None:
+    def __init__(self, original: AnyJaxpr, kinds: Sequence[_Kind]) -> None:
         self._original = original
         self.eqns: list[JaxprEqn] = []
         self.outvars: list[Any] = []
         self.inputs: dict[Slot, Var] = {}
-        self.were_constant: set[Var] = set()
+        passed = [_Kind.PASSED if kind == _Kind.LIFTED else kind for kind in kinds]
+        invars = jaxprs.open_jaxpr(original)[0].invars
+        self._kinds: dict[Var, _Kind] = dict(zip(invars, passed, strict=False))
 
     def input(self, slot: Slot) -> Var:
         if slot not in self.inputs:
             self.inputs[slot] = Var(jax.core.ShapedArray((), slot.dtype, slot.weak_type))
-            self.were_constant.add(self.inputs[slot])
+            self._kinds[self.inputs[slot]] = _Kind.DYNAMIC if slot == _TICKET else _Kind.LIFTED
         return self.inputs[slot]
 
+    def kind(self, atom: Any) -> _Kind:
+        return _Kind.CONSTANT if type(atom) is Literal else self._kinds.get(atom, _Kind.DYNAMIC)
+
     def add(self, eqn: JaxprEqn) -> None:
-        constant = [type(atom) is Literal or atom in self.were_constant for atom in eqn.invars]
-        if all(constant):
-            self.were_constant.update(eqn.outvars)
-        elif eqn.primitive is jaxprs.DIV and constant[1] and type(eqn.invars[1]) is not Literal:
-            # XLA multiplies by a constant's reciprocal. That is faster, and it rounds otherwise,
-            # which moves the steps of a staircase such as `floor(count / 41)`.
-            self.eqns += jaxprs.dividing_by_reciprocal(eqn)
-            return
-        self.eqns.append(eqn)
+        """Append `eqn`. A division is made to round as it would have with literals."""
+        kinds = list(map(self.kind, eqn.invars))
+        kind = max(kinds, default=_Kind.DYNAMIC)  # XLA does not fold `iota`.
+        if kind != _Kind.DYNAMIC:
+            is_call = bool(jaxprs.inner_jaxprs(eqn.params))  # Its arrays may come from one.
+            folded = [x for x in eqn.outvars if not is_call or getattr(x.aval, "shape", None) == ()]
+            self._kinds.update(dict.fromkeys(folded, kind))
+        if not divisions.is_division(eqn):
+            self.eqns.append(eqn)
+        elif kinds[0] >= _Kind.PASSED and kinds[1] in _FROM_SLOTS:
+            self.eqns += divisions.by_reciprocal(eqn)
+        else:
+            self.eqns += (
+                divisions.exactly(eqn) if kinds == [_Kind.LIFTED, _Kind.CONSTANT] else [eqn]
+            )
 
     def taking(self, slots: Sequence[Slot]) -> Any:
         first = list(map(self.input, slots))
@@ -112,8 +139,8 @@ class _Rewrite:
         _check(self._next == len(self._pattern))
         return body
 
-    def _body(self, jaxpr: AnyJaxpr) -> _Body:
-        body, old = _Body(jaxpr), jaxprs.open_jaxpr(jaxpr)[0]
+    def _body(self, jaxpr: AnyJaxpr, kinds: Sequence[_Kind] = ()) -> _Body:
+        body, old = _Body(jaxpr, kinds), jaxprs.open_jaxpr(jaxpr)[0]
         operand = functools.partial(self._operand, body)
         for eqn in old.eqns:
             params, slots = eqn.params, []
@@ -122,23 +149,38 @@ class _Rewrite:
                 params, slots = {**params, "callback": Route(self._next)}, [_TICKET]
                 self._next += 1
             elif (inner := jaxprs.inner_jaxprs(params)) and operands.takes_operands(eqn):
-                new, slots = self._inner(inner)
+                new, slots = self._inner(inner, self._kinds_passed(body, eqn, inner))
                 params = jaxprs.map_inner_jaxprs(functools.partial(_next_of, iter(new)), params)
             eqn = eqn.replace(params=params, invars=list(map(operand, eqn.invars)))
             body.add(operands.with_operands(eqn, list(map(body.input, slots))) if slots else eqn)
         body.outvars = list(map(operand, old.outvars))
         return body
 
-    def _inner(self, inner: list[AnyJaxpr]) -> tuple[list[AnyJaxpr], list[Slot]]:
+    def _kinds_passed(self, body: _Body, eqn: JaxprEqn, inner: list[AnyJaxpr]) -> tuple[_Kind, ...]:
+        """Those of an inner `jit`'s operands, since XLA inlines it. Its own numbers come first."""
+        if eqn.primitive.name != "jit" or self._literals is not None:
+            return ()
+        places = itertools.count(self._next + len(inner_fingerprint(inner[0]).numbers))
+        return tuple(
+            _Kind.LIFTED
+            if number_of(atom) is not None and type(self._pattern[next(places)]) is Slot
+            else body.kind(atom)
+            for atom in eqn.invars
+        )
+
+    def _inner(
+        self, inner: list[AnyJaxpr], kinds: tuple[_Kind, ...]
+    ) -> tuple[list[AnyJaxpr], list[Slot]]:
         """The jaxprs of one equation, rewritten, and the slots that they now take."""
         start = self._next
         end = start + sum(len(inner_fingerprint(jaxpr).numbers) for jaxpr in inner)
         part = self._pattern[start:end]
-        key = *map(id, inner), part, start if CALLBACK in part else None
-        if not any(type(entry) is Slot or entry == CALLBACK for entry in part):
+        key = *map(id, inner), part, kinds, start if CALLBACK in part else None
+        takes_any = any(type(entry) is Slot or entry == CALLBACK for entry in part)
+        if not takes_any and _FROM_SLOTS.isdisjoint(kinds):
             self._done[key] = inner, []
         elif key not in self._done:
-            bodies = list(map(self._body, inner))
+            bodies = [self._body(jaxpr, kinds) for jaxpr in inner]
             _check(self._next == end)
             slots = list(dict.fromkeys(slot for body in bodies for slot in body.inputs))
             self._done[key] = [body.taking(slots) for body in bodies], slots

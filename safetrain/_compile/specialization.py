@@ -40,6 +40,7 @@ class Policy:
             kept for `lower`, and what cannot be shared runs as JAX's own function.
         holder: Keeps the programs in the cache's place, so that they go with their owner.
         owns: Keep the programs for as long as the function lives, even if the cache evicts them.
+        like_unjitted: Stand in for un-jitted code, whose divisions of scalars are exact.
         recompiles: Is told of each call that has to compile.
     """
 
@@ -47,6 +48,7 @@ class Policy:
     like_jax: bool = False
     holder: cache.Holder | None = None
     owns: bool = True
+    like_unjitted: bool = False
     recompiles: Recompiles | None = None
 
 

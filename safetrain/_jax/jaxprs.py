@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core as jex
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
@@ -22,7 +21,6 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     CUSTOM_VJP = jex.primitives.custom_vjp_call_p
     CONTROL_FLOW = (jex.primitives.cond_p, jex.primitives.scan_p, jex.primitives.while_p)
     INTEGER_POW = jex.primitives.integer_pow_p
-    DIV = jex.primitives.div_p
     CONVOLUTION = jex.primitives.conv_general_dilated_p
 
 AnyJaxpr: TypeAlias = "Jaxpr | jex.ClosedJaxpr"
@@ -126,25 +124,6 @@ def with_weak_type(array: jax.Array) -> jax.Array:
     """`array`, weakly typed."""
     convert = jex.primitives.convert_element_type_p
     return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
-
-
-def dividing_by_reciprocal(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """The equations for a division, as XLA computes it when the divisor is a constant."""
-    dividend, divisor = eqn.invars
-    aval: Any = divisor.aval
-    if aval.dtype not in (np.float16, np.float32, np.float64):
-        return [eqn]
-    reciprocal, product = jex.Var(aval), _product()
-    return [
-        eqn.replace([divisor], [reciprocal], INTEGER_POW, {"y": -1}),
-        eqn.replace([dividend, reciprocal], eqn.outvars, product.primitive, product.params),
-    ]
-
-
-@functools.cache
-def _product() -> JaxprEqn:
-    with jax.core.eval_context():
-        return jax.make_jaxpr(jax.lax.mul)(0.0, 0.0).eqns[-1]
 
 
 def is_callback(eqn: JaxprEqn) -> bool:

@@ -42,7 +42,7 @@ _MAX_ARRAYS = 3000
 # What says that a call needs concrete values, or arguments that we do not take apart.
 _NEEDS_PYTHON = (Opaque, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 # Stages outlive optimizers, so that a rebuilt one is not traced again. Optimizers own the programs.
-_POLICY = Policy(owns=False)
+_POLICY = Policy(owns=False, like_unjitted=True)
 _MAX_STAGES = _MAX_SIGNATURES = 256
 _log = logging.getLogger("safetrain")
 

@@ -156,6 +156,26 @@ def test_a_staircase_steps_where_jaxs_does():
     assert_shared(lambda n: lambda c: jnp.floor(c / n), range(39, 50), counts, rtol=0, atol=0)
 
 
+to_zero = optax.polynomial_schedule(0.1, 0.0, power=0.9, transition_steps=10)
+DIVISIONS = {
+    "by a literal": lambda n: lambda x: jnp.floor(jnp.float32(n) / 41),
+    "a schedule's end": lambda n: lambda x: jnp.isnan(to_zero(n - 31)),
+    "of a range": lambda n: lambda x: jnp.floor(jnp.arange(2000) / n),
+    "in an inner jit": lambda n: lambda x: jax.jit(lambda a, b: jnp.floor(a / b))(x, n),
+    "both in an inner jit": lambda n: lambda x: jax.jit(lambda a: jnp.floor(a / 41))(n),
+    "by a range": lambda n: lambda x: (x / jnp.arange(2000) == 1, x + n),
+    "by a scaled range": lambda n: lambda x: x * n / (jnp.arange(2000.0) * n) == 1,
+    "beside a callback": lambda n: (
+        lambda x: (x / jnp.arange(2000) == 1, jax.debug.callback(lambda: None))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_a_division_rounds_as_it_does_with_literals(name):
+    assert_shared(DIVISIONS[name], (39, 40, 41, 47, 82), np.arange(2000, dtype="f"), rtol=0, atol=0)
+
+
 def test_numbers_that_were_equal_may_part():
     make = lambda a, b: lambda x: x * a + b
     pairs = [(1.5, 1.5), (2.5, 2.5), (3.5, 3.5), (4.5, 5.5), (6.5, 6.5), (7.5, 8.5)]

@@ -251,3 +251,24 @@ def test_beyond_the_limit_on_arrays_an_update_needs_no_program_and_does_not_leak
         assert i < 6 or not names
         wanted, expected = theirs.update(grads, expected, PARAMS)
         assert_same((updates, state), (wanted, expected))
+
+
+@pytest.mark.parametrize("wrap", [lambda ox, tx: tx, lambda ox, tx: ox.MultiSteps(tx, 1)])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda ox, n: ox.polynomial_schedule(0.1, 0.0, 0.9, n),
+        lambda ox, n: ox.exponential_decay(0.1, n, 0.5, staircase=True),
+    ],
+)
+def test_a_schedule_ends_and_steps_where_unjitted_optaxs_does(schedule, wrap):
+    """Under `jax.jit` the first gives NaN at step 10, and the second drops one step late."""
+
+    def at_step(ox, n):
+        tx = wrap(ox, ox.sgd(schedule(ox, n)))
+        is_count = lambda path: "count" in jax.tree_util.keystr(path)
+        state = jax.tree.map_with_path(lambda path, x: x + n * is_count(path), tx.init(PARAMS))
+        return tx.update(GRADS[0], state)[0]
+
+    for n in (10, 41, 47, 1000):
+        assert_same(at_step(optax, n), at_step(upstream, n))
