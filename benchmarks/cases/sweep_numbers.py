@@ -27,7 +27,6 @@ CASE = Case(
         )
     ),
     repeats=1,
-    seconds=600,
     side_by_side=True,
 )
 
@@ -49,4 +48,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
             state = step(state, batch)
         return state[-1]
 
-    return Workload(trial, size.pick(2, 48))
+    # Each of upstream's trials takes seconds, so it has 12. The second trials are compared.
+    return Workload(trial, size.pick(2, 10 if variant == "common" else 48), check_early=True)
