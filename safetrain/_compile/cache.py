@@ -28,7 +28,8 @@ from safetrain.errors import InvalidArgumentError
 
 _MIB = 1 << 20
 # For programs that have been used once. The least is for a fit's: to start, train and validate.
-_NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST = 8, 32 * _MIB, 3
+_NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST = 8, 12 * _MIB, 3
+_PART_COUNT, _PART_BYTES = 8, 32 * _MIB  # Never compiled, so they take less than their estimate.
 _HISTORY_COUNT, _HISTORY_BYTES = 4096, 16 * _MIB
 
 
@@ -111,7 +112,7 @@ def to_stage(jaxpr: Jaxpr, found: Fingerprint, convention: Convention, name: str
         if program is None:
             program = _by_key[key] = _make(jaxpr, found, convention, name, ())
         _parts.put(program, program)
-        _parts.trim(_NEW_COUNT, min(_NEW_BYTES, _options.max_bytes))
+        _parts.trim(_PART_COUNT, min(_PART_BYTES, _options.max_bytes))
     return program
 
 

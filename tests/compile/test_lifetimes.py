@@ -37,6 +37,19 @@ def test_programs_that_are_used_once_do_not_pile_up():
         assert live_programs() - before == safetrain.cache_info().size == 8
 
 
+def test_fewer_long_programs_are_kept_after_one_use():
+    def long(n, x):
+        for _ in range(400):
+            x = jax.lax.neg(x)
+        return jnp.broadcast_to(x, (n, 4))
+
+    with gc_off():
+        before = live_programs()
+        for n in range(5):
+            safetrain.jit(lambda x: long(n, x))(X)
+        assert live_programs() - before == safetrain.cache_info().size == 3
+
+
 def test_a_rotation_compiles_nothing_from_its_third_round_even_among_programs_used_once():
     counts = []
     for turn in range(4):
