@@ -17,11 +17,11 @@ def test_four_devices_agree_with_one_and_keep_shardings(kind):
     params = {**start(), "w": jax.device_put(start()["w"], split)}
     for options in ({}, {"batch_axis": ("model", "data"), "accumulate": 2}):
         result = script.run(params, mesh=mesh, **options)
+        with no_compiles():
+            script.run(params, mesh=mesh, **options)
         alone = script.run(accumulate=options.get("accumulate", 1))
         assert_same((result.params, result.history), (alone.params, alone.history), atol=1e-5)
         assert result.params["w"].sharding == split
-    with no_compiles():
-        script.run(params, mesh=mesh)
     with pytest.raises(ValueError, match="cannot be split over 2"):
         script.run(mesh=mesh, batch_size=3)
 
