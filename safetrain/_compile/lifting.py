@@ -115,10 +115,10 @@ class _Body:
             self.eqns.append(eqn)
         elif kinds[0] >= _Kind.PASSED and kinds[1] in _FROM_SLOTS:
             self.eqns += divisions.by_reciprocal(eqn)
+        elif kinds == [_Kind.LIFTED, _Kind.CONSTANT]:
+            self.eqns += divisions.exactly(eqn)
         else:
-            self.eqns += (
-                divisions.exactly(eqn) if kinds == [_Kind.LIFTED, _Kind.CONSTANT] else [eqn]
-            )
+            self.eqns.append(eqn)
 
     def taking(self, slots: Sequence[Slot]) -> Any:
         first = list(map(self.input, slots))
@@ -158,7 +158,7 @@ class _Rewrite:
 
     def _kinds_passed(self, body: _Body, eqn: JaxprEqn, inner: list[AnyJaxpr]) -> tuple[_Kind, ...]:
         """Those of an inner `jit`'s operands, since XLA inlines it. Its own numbers come first."""
-        if eqn.primitive.name != "jit" or self._literals is not None:
+        if eqn.primitive is not jaxprs.JIT or self._literals is not None:
             return ()
         places = itertools.count(self._next + len(inner_fingerprint(inner[0]).numbers))
         return tuple(

@@ -10,14 +10,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from safetrain._jax import jaxprs
 
 
 def is_division(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is one that XLA may turn into a product."""
-    aval: Any = eqn.outvars[0].aval if eqn.primitive is primitives.div_p else None
+    aval: Any = eqn.outvars[0].aval if eqn.primitive is jaxprs.DIV else None
     return aval is not None and aval.dtype in (np.float16, np.float32, np.float64)
 
 
@@ -42,8 +42,8 @@ def exactly(eqn: JaxprEqn) -> list[JaxprEqn]:
         return [eqn]
     is_nan, hidden = Var(aval.update(dtype=np.dtype(bool), weak_type=False)), Var(aval)
     return [
-        eqn.replace([dividend, dividend], [is_nan], primitives.ne_p, {}),
-        eqn.replace([is_nan, divisor, dividend], [hidden], primitives.select_n_p, {}),
+        eqn.replace([dividend, dividend], [is_nan], jaxprs.NOT_EQUAL, {}),
+        eqn.replace([is_nan, divisor, dividend], [hidden], jaxprs.SELECT, {}),
         eqn.replace([dividend, hidden]),
     ]
 

@@ -21,6 +21,9 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     CUSTOM_VJP = jex.primitives.custom_vjp_call_p
     CONTROL_FLOW = (jex.primitives.cond_p, jex.primitives.scan_p, jex.primitives.while_p)
     INTEGER_POW = jex.primitives.integer_pow_p
+    DIV = jex.primitives.div_p
+    NOT_EQUAL = jex.primitives.ne_p
+    SELECT = jex.primitives.select_n_p
     CONVOLUTION = jex.primitives.conv_general_dilated_p
 
 AnyJaxpr: TypeAlias = "Jaxpr | jex.ClosedJaxpr"
