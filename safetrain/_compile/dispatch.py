@@ -1,6 +1,6 @@
 """Send repeated calls of one function straight to their programs, without tracing again.
 
-This is the one place that catches `Miss`.
+A `Miss` is caught here, and by the shortcuts of `nnx.jit`, which then come here.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import gc
 import logging
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 
@@ -40,6 +40,15 @@ _log = logging.getLogger("safetrain")
 
 class CapturedArrayDeletedError(SafetrainError, RuntimeError, ValueError):
     """JAX raises a `ValueError` or a `RuntimeError` for this, depending on what it has cached."""
+
+
+class Dispatching(Protocol):
+    """What a jitted function needs of its dispatcher."""
+
+    def bind(self, fn: Call) -> Call: ...
+    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> Any: ...
+    def specializations(self) -> list[Specialization]: ...
+    def clear(self) -> None: ...
 
 
 class Dispatcher:
@@ -90,7 +99,7 @@ class Dispatcher:
                 except Miss:
                     pass
                 except _ARGUMENT_ERRORS:
-                    known = self._look_up(args, kwargs)
+                    known = self.look_up(args, kwargs)
                     if known is not None and not known.may_retry(jax.tree.leaves((args, kwargs))):
                         raise
                 return self._call_slowly(fn, args, kwargs)
@@ -99,7 +108,7 @@ class Dispatcher:
                     _raise_at_the_users_line(fn, args, kwargs)
                 raise
             except RuntimeError as error:
-                known = self._look_up(args, kwargs)
+                known = self.look_up(args, kwargs)
                 if known is not None and not known.uses_jax and any_deleted(known.captured):
                     raise CapturedArrayDeletedError(
                         f"{error} The function closes over an array that has been deleted, most "
@@ -130,6 +139,13 @@ class Dispatcher:
                 known.retraced = new
                 new.choose(leaves)  # So that compiling it finds the program that has run.
             return sharing_its_compile(new, traced, leaves)
+
+    def look_up(self, args: Args, kwargs: Kwargs) -> Specialization | None:
+        """The specialization that a call with these arguments goes to, if there is one yet."""
+        try:
+            return self._known.get(signature_of(args, kwargs)[0])
+        except _ARGUMENT_ERRORS:
+            return None
 
     def _call_slowly(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
         if jit_is_disabled():
@@ -190,12 +206,6 @@ class Dispatcher:
         jit_once(fn, self._policy.options).trace(*args, **kwargs)  # Names the argument.
         return signature_of(args, kwargs)
 
-    def _look_up(self, args: Args, kwargs: Kwargs) -> Specialization | None:
-        try:
-            return self._known.get(signature_of(args, kwargs)[0])
-        except _ARGUMENT_ERRORS:
-            return None
-
     def _guarded(self, fn: Call, trace: Callable[[Call], T]) -> T:
         return trace(fn) if self._guard is None else self._guard.run(fn, trace)
 
@@ -224,8 +234,10 @@ class Dispatcher:
 
         JAX may keep those of a function's first call, if they are light.
         """
-        if not objects.ids or any(name.endswith("_shardings") for name in self._policy.options):
+        if any(name.endswith("_shardings") for name in self._policy.options):
             return False  # Shardings are matched against the nodes themselves.
+        if self._policy.hides_nodes or not objects.ids:
+            return self._policy.hides_nodes
         if objects.is_heavy or not self._policy.like_jax:
             return True
         return any(each.trees.objects.ids != objects.ids for each in self._known.all())

@@ -21,7 +21,7 @@ from typing import (
 import jax
 
 from safetrain._compile import cache
-from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.dispatch import Dispatcher, Dispatching
 from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
@@ -64,12 +64,8 @@ class Jitted(Generic[P, R_co]):
     __wrapped__: Callable[P, R_co]
 
     def __init__(self, fun: Callable[P, R_co], options: dict[str, Any]) -> None:
-        named: Any = jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
-        has_statics = any(name.startswith("static_") for name in options)
-        kind = StaticDispatcher if has_statics else Dispatcher
         self._fun = fun
-        policy = Policy(options, like_jax=True, recompiles=Recompiles(named.__qualname__))
-        self._dispatcher = kind(policy, EscapeGuard())
+        self._dispatcher, named = self._set_up(fun, options)
         setattr(self, "__call__", self._dispatcher.bind(fun))  # noqa: B010
         self.__name__, self.__qualname__ = named.__name__, named.__qualname__
         functools.update_wrapper(self, fun)
@@ -83,6 +79,13 @@ class Jitted(Generic[P, R_co]):
         arguments.__module__ = self.__module__
         arguments.__qualname__ = f"{self.__qualname__}._arguments"
         self._arguments = arguments
+
+    def _set_up(self, fun: Callable[P, R_co], options: dict[str, Any]) -> tuple[Dispatching, Any]:
+        """The dispatcher, and JAX's function, whose names we take."""
+        named: Any = jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
+        policy = Policy(options, like_jax=True, recompiles=Recompiles(named.__qualname__))
+        kind = StaticDispatcher if has_statics(options) else Dispatcher
+        return kind(policy, EscapeGuard()), named
 
     if TYPE_CHECKING:
 
@@ -131,7 +134,7 @@ class Jitted(Generic[P, R_co]):
     def __reduce__(self) -> str | tuple[Any, ...]:
         if self.__module__ != "__main__" and self._is_importable():
             return self.__qualname__
-        return object.__new__, (Jitted,), self._arguments
+        return object.__new__, (type(self),), self._arguments
 
     def __setstate__(self, arguments: Callable[[], Any]) -> None:
         fun, options, attributes = arguments()
@@ -172,15 +175,22 @@ def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
         3.0
         6.0
     """
-    options = {
-        name: _tidy(name, value) for name, value in options.items() if _is_given(name, value)
-    }
+    options = given_options(options)
     if fun is _NOT_GIVEN:
         return functools.partial(jit, **options)
     return Jitted(fun, options)
 
 
 vars(jit)["__signature__"] = inspect.signature(jax.jit)
+
+
+def given_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not at their defaults, in a form that can be kept."""
+    return {name: _tidy(name, value) for name, value in options.items() if _is_given(name, value)}
+
+
+def has_statics(options: dict[str, Any]) -> bool:
+    return any(name.startswith("static_") for name in options)
 
 
 def _is_given(name: str, value: object) -> bool:

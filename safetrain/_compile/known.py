@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -52,7 +52,7 @@ class Known:
                 known.discard(dead)
 
         new.trees.on_death = on_death
-        called = [] if leaves is None else [_outline(leaves)]
+        called = [] if leaves is None else [outline_of(leaves)]
         with _lock:
             self._outlines[new] = outlines = self._remove(new).union(called)
             for index, key in self._places(new, outlines):
@@ -92,7 +92,7 @@ def _route(by_outline: dict[Hashable, Entries], /, *args: Any, **kwargs: Any) ->
     """Try the likeliest specialization alone. JAX is slow to report a wrong one."""
     leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
     if len(by_outline) > 1:
-        alike = by_outline.get(_outline(leaves), ())
+        alike = by_outline.get(outline_of(leaves), ())
     else:
         alike = next(iter(by_outline.copy().values()), ())
     for each in alike:
@@ -102,6 +102,6 @@ def _route(by_outline: dict[Hashable, Entries], /, *args: Any, **kwargs: Any) ->
     raise Miss
 
 
-def _outline(leaves: list[Any]) -> tuple[Any, ...]:
+def outline_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
     """A cheap guess at the types of `leaves`. A wrong guess only costs a `Miss`."""
     return tuple([(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves])

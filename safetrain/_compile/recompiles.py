@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import inspect
-import os
 import sys
 import threading
 import warnings
@@ -18,9 +17,7 @@ from safetrain.errors import RecompileWarning
 
 # More than `pad_to_bucket` causes for lengths up to 131,072.
 _TOO_MANY = 16
-_NOT_THE_USERS = tuple(
-    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), jax.__file__)
-)
+_NOT_THE_USERS = ("safetrain.", "jax.", "flax.")
 _REMEDIES = {
     "shape": "Pad it to one of a few lengths, with safetrain.pad_to_bucket.",
     "static": "It is static. Pass it as an ordinary argument, or give it fewer values.",
@@ -49,9 +46,9 @@ def by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def users_line() -> tuple[str, int]:
-    """The nearest caller outside safetrain and JAX, and its `stacklevel` from our caller."""
+    """The nearest caller outside safetrain, JAX and Flax, and its `stacklevel` from our caller."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
 

@@ -16,10 +16,7 @@ Kwargs = dict[str, Any]
 
 
 class Miss(Exception):
-    """A program was given a call whose signature it was not traced for.
-
-    Only `Dispatcher` catches this.
-    """
+    """A program was given a call whose signature it was not traced for."""
 
 
 class Signature(NamedTuple):

@@ -28,6 +28,7 @@ from safetrain._jax.jaxprs import AnyJaxpr, donated_leaves, swap_consts
 from safetrain._jax.traces import is_staging
 
 Call = Callable[..., Any]
+Trees = WeakTrees[tuple[PyTreeDef, PyTreeDef]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Policy:
         holder: Keeps the programs in the cache's place, so that they go with their owner.
         owns: Keep the programs for as long as the function lives, even if the cache evicts them.
         like_unjitted: Stand in for un-jitted code, whose divisions of scalars are exact.
+        hides_nodes: Its arguments have large static fields, which JAX must never get to keep.
         recompiles: Is told of each call that has to compile.
     """
 
@@ -49,6 +51,7 @@ class Policy:
     holder: cache.Holder | None = None
     owns: bool = True
     like_unjitted: bool = False
+    hides_nodes: bool = False
     recompiles: Recompiles | None = None
 
 
@@ -89,7 +92,7 @@ class Specialization:
         objects: StaticObjects | None = None,
     ) -> None:
         self._policy, self._name = policy, staged.traced.fun_name
-        self.trees = WeakTrees(signature.tree, staged.out_tree, objects or StaticObjects())
+        self.trees = WeakTrees((signature.tree, staged.out_tree), objects or StaticObjects())
         self._flattens, self._unflattens = (not is_builtin(tree) for tree in self.trees.get())
         self.signature_hash, self._types = hash(signature), signature.types
         self.settings = signature.settings
@@ -102,6 +105,7 @@ class Specialization:
         self._trace: AnyJaxpr | None = staged.traced.jaxpr
         self.call: Call = miss
         self.call_on_leaves: Call | None = None
+        self._run: Call | None = None  # The program's own call.
         self.captured, self._donated = staged.captured, donated_leaves(staged.traced)
         self._convention = Convention.of(staged, signature.tree, policy.options)
         self.captures_tracers = any(isinstance(x, jax.core.Tracer) for x in staged.captured)
@@ -157,15 +161,26 @@ class Specialization:
                 self._fix_constants()
             else:
                 self.captured = without_copies(self.captured, leaves, self._donated)
-            self.call, self.call_on_leaves = self._in_callers_trees(self._call_of_program())
+            self._run = self._call_of_program()
+            self.call, self.call_on_leaves = self._in_callers_trees(self._run)
         return self.call
+
+    def leaves_to_leaves(self, leaves: Sequence[Any]) -> list[Any]:
+        """The leaves of `call`'s result, for a caller that knows the structures at both ends."""
+        run = self._run
+        if run is not None and self._flattens:
+            result = run(*leaves)
+        else:
+            result = _call_as_tree(run or self.call, self.trees.get()[0], *leaves)
+        return result if run is not None and self._unflattens else jax.tree.leaves(result)
 
     def use_jax(self, jitted: jax.stages.Wrapped | None = None) -> Call:
         """Send all further calls to JAX's own function: this trace's, or the one that is given."""
         if jitted is not None:
             self.jitted = self._jaxs_call = jitted
         assert self._jaxs_call is not None
-        self.call, self.call_on_leaves, self.uses_jax = self._jaxs_call, None, True
+        self.call, self.uses_jax = self._jaxs_call, True
+        self.call_on_leaves = self._run = None
         if not is_staging():
             recompiles.count_one()
         return self.call
@@ -284,11 +299,11 @@ def _call_as_tree(call: Call, tree: PyTreeDef, /, *leaves: Any) -> Any:
     return call(*args, **kwargs)
 
 
-def _call_unflattening(call: Call, trees: WeakTrees, /, *args: Any, **kwargs: Any) -> Any:
+def _call_unflattening(call: Call, trees: Trees, /, *args: Any, **kwargs: Any) -> Any:
     return trees.get()[1].unflatten(call(*args, **kwargs))
 
 
-def _call_flattened(call: Call, trees: WeakTrees, /, *args: Any, **kwargs: Any) -> Any:
+def _call_flattened(call: Call, trees: Trees, /, *args: Any, **kwargs: Any) -> Any:
     leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
     if tree != trees.get()[0]:
         raise Miss

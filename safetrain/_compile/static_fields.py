@@ -24,7 +24,7 @@ class StaticObjects:
         is_heavy: They lead to arrays, or to very much else.
     """
 
-    def __init__(self, tree: PyTreeDef | None = None) -> None:
+    def __init__(self, tree: PyTreeDef | tuple[Any, ...] = ()) -> None:
         objects = _compared_by_identity(tree)
         self.ids, self.is_heavy = frozenset(map(id, objects)), _lead_to_arrays(objects)
         # With a callback, a reference is cleared before any finalizer runs, on every Python.
@@ -38,7 +38,7 @@ def _nothing(_: object) -> None:
     pass
 
 
-def _compared_by_identity(tree: PyTreeDef | None) -> list[Any]:
+def _compared_by_identity(tree: PyTreeDef | tuple[Any, ...]) -> list[Any]:
     pending: list[Any] = [tree]
     seen: dict[int, Any] = {}
     found = []
@@ -99,13 +99,13 @@ def _lead_to_arrays(objects: list[Any]) -> bool:
     return False
 
 
-def harmed_by_collection(trees: tuple[PyTreeDef, ...], apart_from: frozenset[int]) -> list[Any]:
+def harmed_by_collection(trees: object, apart_from: frozenset[int]) -> list[Any]:
     """What in `trees` would not survive being taken for garbage, such as an open file."""
 
     def is_harmed(item: Any) -> bool:
         return hasattr(type(item), "__del__") or weakref.getweakrefcount(item) > 0
 
-    found = _reachable(list(trees), lambda x: id(x) not in apart_from and not is_harmed(x))
+    found = _reachable([trees], lambda x: id(x) not in apart_from and not is_harmed(x))
     return [item for item in found if id(item) not in apart_from and is_harmed(item)]
 
 

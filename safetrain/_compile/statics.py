@@ -4,12 +4,12 @@ import contextlib
 import inspect
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
-from safetrain._compile.dispatch import SIGNATURES, Dispatcher, TracedPrograms
+from safetrain._compile.dispatch import SIGNATURES, Dispatcher, Dispatching, TracedPrograms
 from safetrain._compile.keys import Identity, compared_fields, is_plain
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Call, Policy, Specialization
@@ -29,11 +29,16 @@ class StaticDispatcher:
 
     None takes the place of each static argument, so the others keep their numbers and JAX never
     sees the user's objects.
+
+    Args:
+        kind: Makes each dispatcher, from the arguments that `Dispatcher` takes.
     """
 
-    def __init__(self, policy: Policy, guard: EscapeGuard) -> None:
-        self._policy, self._guard = policy, guard
-        self._table: Table[Dispatcher] = Table(SIGNATURES)
+    def __init__(
+        self, policy: Policy, guard: EscapeGuard, kind: Callable[..., Dispatching] = Dispatcher
+    ) -> None:
+        self._policy, self._guard, self._kind = policy, guard, kind
+        self._table: Table[Dispatching] = Table(SIGNATURES)
         self._traced = TracedPrograms()
         self._places: dict[Hashable, list[Place]] = {}
 
@@ -53,11 +58,11 @@ class StaticDispatcher:
 
         return call
 
-    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
+    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
         dispatcher, closed, dynamic = self._split(fn, args, kwargs)
         return dispatcher.trace(closed, tuple(dynamic), kwargs)
 
-    def _split(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Dispatcher, Call, list[Any]]:
+    def _split(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Dispatching, Call, list[Any]]:
         """The dispatcher, `fn` with its static arguments, and `args`. It changes `kwargs`."""
         form = len(args), *kwargs
         places = self._places.get(form)
@@ -85,7 +90,7 @@ class StaticDispatcher:
                 f"{_names(fn, statics)} raised {error!r}. Make its __eq__ return a bool."
             ) from error
         if dispatcher is None:
-            dispatcher = Dispatcher(
+            dispatcher = self._kind(
                 self._policy, self._guard, traced=self._traced, weak_statics=bool(owners)
             )
             self._table.add(key, dispatcher, owners)

@@ -12,68 +12,67 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable
-
-from jax.tree_util import PyTreeDef
+from typing import Any, Generic, TypeVar
 
 from safetrain._compile.signature import Miss
 from safetrain._compile.static_fields import StaticObjects, harmed_by_collection
 
-Pair = tuple[PyTreeDef, PyTreeDef]
+T = TypeVar("T")
 
 _FULL_COLLECTION = 2
 # A finalizer of the user's could be waiting for the thread that waits here.
 _LONGEST_WAIT_SECONDS = 10
 
 
-class WeakTrees:
-    """The structures of a call's arguments and of its result.
+class WeakTrees(Generic[T]):
+    """The structures of a call's arguments and of its result, or parts of those.
 
     Attributes:
-        objects: Those in `in_tree`.
+        objects: Those in the structure of the arguments.
         on_death: Called when one of them has died, so that no call can have these arguments again.
     """
 
-    def __init__(self, in_tree: PyTreeDef, out_tree: PyTreeDef, objects: StaticObjects) -> None:
-        self._pair: Pair | None = in_tree, out_tree
+    def __init__(self, trees: T, objects: StaticObjects) -> None:
+        self._trees: T | None = trees
         self.objects = objects
         self.on_death: Callable[[], None] | None = None
         if objects.ids:
-            self._spared = harmed_by_collection(self._pair, objects.ids)
+            self._spared = harmed_by_collection(trees, objects.ids)
             _watched[id(self)] = self
             if _around_collection not in gc.callbacks:
                 gc.callbacks.append(_around_collection)
 
-    def get(self) -> Pair:
-        """Both structures. Raises `Miss` once they are gone."""
-        pair = self._pair
-        if pair is None and _collecting.acquire(timeout=_LONGEST_WAIT_SECONDS):
-            pair = self._pair
+    def get(self) -> T:
+        """Raises `Miss` once they are gone."""
+        trees = self._trees
+        if trees is None and _collecting.acquire(timeout=_LONGEST_WAIT_SECONDS):
+            trees = self._trees
             _collecting.release()
-        if pair is None:
+        if trees is None:
             raise Miss
-        return pair
+        return trees
 
 
 class _Cycle:
-    """Garbage from the start, and for now the only holder of a pair of structures."""
+    """Garbage from the start, and for now the only holder of some structures."""
 
-    def __init__(self, trees: WeakTrees) -> None:
+    def __init__(self, owner: WeakTrees[Any]) -> None:
         self._itself = self
-        self._pair, trees._pair = trees._pair, None
-        self._key = id(trees)
+        self._trees, owner._trees = owner._trees, None
+        self._key = id(owner)
 
     def __del__(self) -> None:
-        pair, self._pair = self._pair, None
-        trees = _watched.get(self._key)
-        if trees is None:
+        trees, self._trees = self._trees, None
+        owner = _watched.get(self._key)
+        if owner is None:
             return
-        if trees.objects.are_alive():
-            trees._pair = pair
-        elif trees.on_death is not None:
-            trees.on_death()
+        if owner.objects.are_alive():
+            owner._trees = trees
+        elif owner.on_death is not None:
+            owner.on_death()
 
 
-_watched: weakref.WeakValueDictionary[int, WeakTrees] = weakref.WeakValueDictionary()
+_watched: weakref.WeakValueDictionary[int, WeakTrees[Any]] = weakref.WeakValueDictionary()
 _collecting = threading.RLock()
 _is_locked: list[bool] = []
 
@@ -86,5 +85,5 @@ def _around_collection(phase: str, info: dict[str, int]) -> None:
     if is_starting and _collecting.acquire(blocking=False):
         _is_locked.append(True)
         for ref in _watched.valuerefs():
-            if (trees := ref()) is not None and trees._pair is not None:
-                _Cycle(trees)
+            if (owner := ref()) is not None and owner._trees is not None:
+                _Cycle(owner)

@@ -11,8 +11,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
-from safetrain._jax import jaxprs, rules, settings, traces
+from safetrain._jax import jaxprs, rules, settings, stages, traces
 from safetrain._jax.assumptions import assuming
 from safetrain._jax.intercept import intercept, untransformed
 
@@ -69,8 +70,9 @@ def _interception() -> None:
             _expect((jax.lax.integer_pow(x, 7), untransformed()), (7, False))
 
     jax.make_jaxpr(intercepted)(_X)
+    level = get_opaque_trace_state(convention="nnx")
     with intercept({}):
-        _expect(untransformed(), True)
+        _expect((untransformed(), get_opaque_trace_state(convention="nnx")), (True, level))
 
 
 def _traced_functions() -> None:
@@ -86,6 +88,12 @@ def _traced_functions() -> None:
     inner = jaxprs.inlinable_jaxpr(closed.eqns[0].primitive, closed.eqns[0].params)
     jaxpr, consts = jaxprs.consts_as_arguments(inner or closed)
     _expect((inner is None, len(jaxpr.invars) - len(consts)), (False, 1))
+
+
+def _shardings() -> None:
+    given: dict[str, Any] = {"in_shardings": (None, [jax.P("x")]), "out_shardings": {"y": None}}
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",))):
+        _expect(stages.shardings_of(jax.jit(lambda x, y: None, **given)), given)
 
 
 def _settings() -> None:
@@ -119,6 +127,7 @@ _CHECKS = {
     "a tracer leads to its trace, and that to the traces around it": _tracers,
     "an interpreter of its own is given each primitive": _interception,
     "a traced function tells what it captured and what it donates": _traced_functions,
+    "a jitted function tells its shardings": _shardings,
     "it can tell when settings have changed": _settings,
     "it can tell JAX's derivative rules from yours": _rules,
 }

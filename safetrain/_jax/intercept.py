@@ -4,6 +4,8 @@ This is JAX's extension point for interpreters. It is local to a thread and a `w
 makes no tracers: concrete values stay concrete, so any Python runs under it unchanged.
 """
 
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +25,20 @@ class _Intercept(jax.core.Trace):
         self.parent_trace = parent
         self.requires_low = parent.requires_low
         self._handlers = handlers
+
+    @property
+    def _weakref(self) -> Any:
+        """Flax refuses to change a Variable at another trace level, and this is no level.
+
+        To JAX we must stay distinct: its dispatch would remember that jitted calls took the slow
+        way here, and go on taking it outside.
+        """
+        is_for_flax = sys._getframe(1).f_code is jex.get_opaque_trace_state.__code__
+        return self.parent_trace._weakref if is_for_flax else self._own_weakref
+
+    @_weakref.setter
+    def _weakref(self, ref: "weakref.ref[_Intercept]") -> None:
+        self._own_weakref = ref
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         handler = self._handlers.get(primitive)

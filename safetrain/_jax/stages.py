@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax import stages
+from jax.experimental.layout import Format
 
 Compile = Callable[[stages.Lowered], stages.Compiled]
 
@@ -100,3 +101,15 @@ class BorrowedCompiled(stages.Compiled):
     out_info = property(lambda self: self._for_outputs(self._borrowed.out_info))
     output_formats = property(lambda self: self._for_outputs(self._borrowed.output_formats))
     output_shardings = property(lambda self: self._for_outputs(self._borrowed.output_shardings))
+
+
+def shardings_of(jitted: Any) -> dict[str, Any]:
+    """The `in_shardings` and `out_shardings` that `jax.jit` was given, with their layouts."""
+
+    def given(side: str) -> Any:
+        info = jitted._jit_info._asdict()
+        pairs = zip(info[f"{side}_layouts_leaves"], info[f"{side}_shardings_leaves"], strict=True)
+        leaves = [each if layout is None else Format(layout, each) for layout, each in pairs]
+        return info[f"{side}_shardings_treedef"].unflatten(leaves)
+
+    return {"in_shardings": given("in"), "out_shardings": given("out")}
