@@ -1,10 +1,8 @@
 """Small things that inference and training both need."""
 
 import contextlib
-import gc
 import numbers
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,25 +69,6 @@ def difference(expected: dict[str, Any], given: dict[str, Any]) -> str | None:
 def type_name(array: Any) -> str:
     """Such as `float32[3, 4]`, for the dtype that JAX would give it."""
     return f"{jax.dtypes.canonicalize_dtype(array.dtype, True)}{list(array.shape)}"
-
-
-class _Cycle:
-    def __init__(self) -> None:
-        self.me = self
-
-
-@contextlib.contextmanager
-def collected() -> Iterator[None]:
-    """Free the reference cycles made in the block. NNX's graph functions leave arrays in them."""
-    marker = _Cycle()  # No younger than anything made in the block.
-    ref = weakref.ref(marker)
-    try:
-        yield
-    finally:
-        del marker
-        gc.collect(1)
-        if ref() is not None:
-            gc.collect()
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ A model is a pytree, which may hold NNX modules anywhere. Those are taken apart 
 graph, so that a Variable that two of them share stays one Variable.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,10 @@ from flax import nnx
 from jax.tree_util import PyTreeDef
 
 from safetrain._jax.traces import is_staging
-from safetrain._support import collected, is_array
+from safetrain._nnx import refs
+from safetrain._nnx.cycles import freeing_cycles
+from safetrain._support import is_array
+from safetrain.errors import InvalidArgumentError
 
 Path = tuple[Any, ...]
 """The keys, indices and attribute names that lead to an array."""
@@ -45,6 +47,7 @@ class Form:
         graph: Their graph.
         contents: The structure of `(the tree's other leaves, the graph's state)`.
         statics: The leaves of `contents` that are no arrays, by position.
+        refs: The paths, in that state, of the Variables that held a `jax.Ref`. Here they are plain.
     """
 
     tree: PyTreeDef
@@ -53,18 +56,25 @@ class Form:
     graph: Any
     contents: PyTreeDef
     statics: dict[int, Any]
+    refs: frozenset[Path] = frozenset()
 
     def join(self, arrays: Sequence[Any]) -> Any:
-        """A new model of this form."""
+        """A new model of this form. It has references again, unless it is traced or on the host."""
         given, count = iter(arrays), self.contents.num_leaves
         leaves = [self.statics[i] if i in self.statics else next(given) for i in range(count)]
         outer, state = self.contents.unflatten(leaves)
         if self.nodes:
             with freeing_cycles():
+                if self.refs and not is_staging():
+                    state = nnx.map_state(self._with_ref, state)
                 merged = nnx.merge(self.graph, state, copy=True)
                 for i in self.nodes:
                     outer[i] = merged.pop(0)
         return self.tree.unflatten(outer)
+
+    def _with_ref(self, path: Path, entry: Any) -> Any:
+        is_ref = path in self.refs and isinstance(entry.get_raw_value(), jax.Array)
+        return entry.copy(ref=True) if is_ref else entry
 
     def same_as(self, other: "Form") -> bool:
         """Whether the static parts are equal, as `jax.jit` would compare them."""
@@ -96,24 +106,36 @@ def take_apart(model: Any) -> tuple[Form, list[Leaf]]:
         if not is_nnx(leaf)
     ]
     graph = state = None
+    with_refs: frozenset[Path] = frozenset()
     if nodes:
         with freeing_cycles():
             graph, state = nnx.split([outer[i] for i in nodes])
+            own = {plain_path(keys): x for keys, x in jax.tree.leaves_with_path(state, is_nnx)}
+            if with_refs := frozenset(path for path, x in own.items() if refs.is_ref(x)):
+                graph, state = nnx.split(nnx.merge(graph, refs.as_plain(state)))
             for keys, entry in jax.tree.leaves_with_path(state, is_nnx):
-                number, *inside = plain_path(keys)
-                node = nodes[number]
-                found += _leaves_of(entry, (*paths[node], *inside), outer[node])
+                number, *inside = path = plain_path(keys)
+                place = *paths[nodes[number]], *inside
+                if path not in own:
+                    raise _shared_ref_error(place)
+                found += _leaves_of(entry, own[path], place, outer[nodes[number]])
     values, contents = jax.tree.flatten(([None if is_nnx(x) else x for x in outer], state))
     statics = {i: value for i, value in enumerate(values) if found[i] is None}
     has_modules = any(isinstance(outer[i], nnx.Pytree) for i in nodes)
-    return Form(tree, nodes, has_modules, graph, contents, statics), [
-        leaf for leaf in found if leaf
-    ]
+    form = Form(tree, nodes, has_modules, graph, contents, statics, with_refs)
+    return form, [leaf for leaf in found if leaf]
 
 
-def _leaves_of(entry: Any, path: Path, owner: Any) -> list[Leaf | None]:
+def _shared_ref_error(path: Path) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"The Variable {'/'.join(map(str, path))} shares its jax.Ref with another Variable. "
+        "To tie them, use one Variable in both places; to part them, use nnx.clone."
+    )
+
+
+def _leaves_of(entry: Any, original: Any, path: Path, owner: Any) -> list[Leaf | None]:
     """What one entry of an NNX state holds. None stands for a leaf that is no array."""
-    variable = entry if isinstance(entry, nnx.Variable) else None
+    variable = original if isinstance(original, nnx.Variable) else None
     return [
         # The first key leads to the Variable's value.
         Leaf((*path, *plain_path(keys[1:])), value, variable, isinstance(owner, nnx.Module))
@@ -157,8 +179,3 @@ def in_eval_mode(tree: Any) -> Any:
         return jax.tree.map_with_path(flag, node) if is_equinox(node) else node
 
     return jax.tree.map(switch, tree, is_leaf=lambda node: is_nnx(node) or is_equinox(node))
-
-
-def freeing_cycles() -> contextlib.AbstractContextManager[None]:
-    """For NNX's graph functions, which leave arrays in reference cycles. A trace has no arrays."""
-    return contextlib.nullcontext() if is_staging() else collected()

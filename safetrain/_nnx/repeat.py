@@ -11,7 +11,7 @@ from flax import nnx
 
 from safetrain._layers.loop import check_options, run_layers
 from safetrain._layers.stacking import stack_trees
-from safetrain._nnx import differences, streams
+from safetrain._nnx import differences, refs, streams
 from safetrain._nnx.stacking import NnxNaming
 from safetrain.errors import InvalidArgumentError
 
@@ -67,7 +67,7 @@ class Repeat(nnx.Module):
             )
         if found := differences.find_differences(blocks):
             self._differences = nnx.static(found)
-        state = stack_trees([nnx.state(each) for each in blocks])
+        state = refs.closed(stack_trees([refs.opened(nnx.state(each)) for each in blocks]))
         self.block = nnx.merge(nnx.graphdef(blocks[0]), NnxNaming(axis_name).add_axis(state))
         self.n, self.remat = n, remat
         self.return_layers, self.axis_name = return_layers, axis_name
@@ -99,7 +99,7 @@ class Repeat(nnx.Module):
         result, changes, stream_state = run_layers(
             layer,
             (
-                naming.remove_axis(state),
+                naming.remove_axis(refs.as_plain(state)),
                 np.arange(self.n, dtype=np.int32) if layer.varies else None,
             ),
             *streams.take_out((args, kwargs), given),
@@ -107,12 +107,12 @@ class Repeat(nnx.Module):
             remat=self.remat,
             reverse=reverse,
             return_layers=self.return_layers,
-            shared=nnx.state(given) if given else None,
+            shared=refs.as_plain(nnx.state(given)) if given else None,
         )
         if changes:
-            nnx.update(self.block, naming.add_axis(changes))
+            refs.update(self.block, naming.add_axis(changes))
         if layer.drew:  # Otherwise the streams may be an enclosing trace's, and read-only here.
-            nnx.update(given, stream_state)
+            refs.update(given, stream_state)
         return streams.put_back(result, given)
 
 

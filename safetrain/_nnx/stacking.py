@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from safetrain._layers import stacking
+from safetrain._nnx import refs
 
 
 class NnxNaming(stacking.LinenNaming):
@@ -53,7 +54,7 @@ def stack_layers(tree: Any, path: stacking.Path = (), axis_name: str | None = No
         >>> safetrain.nnx.stack_layers(nnx.state(unrolled))["block"]["kernel"].shape
         (3, 4, 4)
     """
-    return stacking.stack(tree, path, NnxNaming(axis_name))
+    return refs.closed(stacking.stack(refs.opened(tree), path, NnxNaming(axis_name)))
 
 
 def unstack_layers(tree: Any, path: stacking.Path = (), axis_name: str | None = None) -> Any:
@@ -66,4 +67,4 @@ def unstack_layers(tree: Any, path: stacking.Path = (), axis_name: str | None = 
         >>> list(safetrain.nnx.unstack_layers(nnx.state(deep))["layers"])
         [0, 1, 2]
     """
-    return stacking.unstack(tree, path, NnxNaming(axis_name))
+    return refs.closed(stacking.unstack(refs.opened(tree), path, NnxNaming(axis_name)))

@@ -1,8 +1,13 @@
-"""`Repeat` and its conversions, for Flax NNX."""
+"""All of the installed `flax.nnx`, compiled once and with a faster `jit`, and `Repeat`."""
 
-from safetrain._nnx.repeat import Repeat
-from safetrain._nnx.stacking import stack_layers, unstack_layers
+from flax.nnx import *  # noqa: F403
 
-__all__ = ["Repeat", "stack_layers", "unstack_layers"]
+from safetrain._nnx.namespace import mirror as _mirror
+from safetrain._nnx.repeat import Repeat as Repeat
+from safetrain._nnx.stacking import stack_layers as stack_layers
+from safetrain._nnx.stacking import unstack_layers as unstack_layers
 
 Repeat.__module__ = __name__  # What pickles store.
+
+# Editors and type checkers go on seeing Flax's, whose signatures ours have.
+_mirror(__name__)

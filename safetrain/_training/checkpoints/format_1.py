@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 from flax import nnx
 
-from safetrain._nnx.form import freeing_cycles
+from safetrain._nnx.cycles import freeing_cycles
 from safetrain._training.checkpoints import folders
 from safetrain._training.checkpoints.format_2 import Checkpoint
 from safetrain._training.history import Progress

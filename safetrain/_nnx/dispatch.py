@@ -1,0 +1,221 @@
+"""Send a call of `nnx.jit` by a shortcut if one fits it, and otherwise Flax's way."""
+
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from safetrain._compile import cache
+from safetrain._compile.dispatch import Dispatcher, TracedPrograms
+from safetrain._compile.known import outline_of
+from safetrain._compile.signature import Args, Kwargs, Miss
+from safetrain._compile.specialization import Policy, Specialization
+from safetrain._compile.static_fields import StaticObjects
+from safetrain._compile.weak_trees import WeakTrees
+from safetrain._guard.guard import EscapeGuard
+from safetrain._jax.intercept import untransformed
+from safetrain._jax.settings import jit_is_disabled
+from safetrain._nnx import unchanged
+from safetrain._nnx.bridge import Bridge, Call
+from safetrain._nnx.form import is_nnx
+from safetrain._nnx.internals import get_value
+from safetrain._nnx.reader import Reader
+from safetrain._nnx.shortcut import NoShortcut, Shortcut, Watched
+
+_MOST_GRAPHS = 256
+# Reentrant, because a collection can run `_forget` on a thread that holds the lock.
+_lock = threading.RLock()
+
+
+class StaticModule(Exception):
+    """A static argument holds a module or a Variable, which only Flax knows what to do with."""
+
+
+class _Graph:
+    """The calls whose arguments have one structure and equal static values.
+
+    Attributes:
+        shortcuts: By the outline of the leaves.
+    """
+
+    def __init__(self, reader: Reader, statics: Sequence[Any], dispatcher: Dispatcher) -> None:
+        self.reader, self.dispatcher = reader, dispatcher
+        self.statics = WeakTrees(statics, StaticObjects(tuple(statics)))
+        self.shortcuts: dict[Hashable, Shortcut] = {}
+
+    def has(self, statics: Sequence[Any]) -> bool:
+        try:
+            return statics == self.statics.get()
+        except Exception:  # They are gone, or an `==` is that of arrays.
+            return False
+
+    def read(self, arguments: Any) -> list[Any] | None:
+        objects = self.reader.read(arguments)
+        return objects if objects is not None and self.has(self.reader.statics(objects)) else None
+
+    def shortcut_for(self, leaves: list[Any]) -> Shortcut:
+        """The likeliest. Its program checks the leaves, as it checks those of any call."""
+        known = self.shortcuts.copy()
+        found = known.get(outline_of(leaves)) if len(known) != 1 else known.popitem()[1]
+        if found is None or tuple(map(type, leaves)) != found.kinds:
+            raise Miss
+        return found
+
+
+class GraphDispatcher:
+    """A `Dispatcher` for each structure of the arguments, with the same methods.
+
+    A `Reader` chooses the dispatcher, and that still compares the arguments as JAX does. So a wrong
+    choice would cost a trace, and nothing else.
+    """
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        policy: Policy,
+        guard: EscapeGuard,
+        *,
+        traced: TracedPrograms | None = None,
+        weak_statics: bool = False,
+    ) -> None:
+        self._bridge = bridge
+        self._traced = TracedPrograms() if traced is None else traced
+        self._new_dispatcher = functools.partial(
+            Dispatcher, policy, guard, traced=self._traced, weak_statics=weak_statics
+        )
+        self._graphs: tuple[_Graph, ...] = ()  # The latest is first.
+        self._unreadable: dict[Hashable, Dispatcher] = {}  # By the types of the arguments.
+        cache.register_user(self)
+
+    def clear(self) -> None:
+        self._graphs, self._unreadable = (), {}
+        self._traced.clear()
+
+    def specializations(self) -> list[Specialization]:
+        dispatchers = *(graph.dispatcher for graph in self._graphs), *self._unreadable.values()
+        return [each for one in dispatchers for each in one.specializations()]
+
+    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if jit_is_disabled():
+                return self._bridge.as_upstream(fn)(*args, **kwargs)
+            graph, objects = self._find((args, kwargs))
+            if graph is not None and graph.shortcuts and untransformed():
+                leaves = list(graph.reader.leaves(objects))
+                try:
+                    shortcut = graph.shortcut_for(leaves)
+                    if self._bridge.updates_graph:
+                        with nnx.update_context(self):  # `nnx.cached_partial` insists on one.
+                            pass
+                    return shortcut(objects, leaves)
+                except Miss:
+                    leaves.clear()
+            result, kept, output = self._call_slowly(fn, args, kwargs, graph, objects)
+            objects.clear()
+            unchanged.settle(kept, output)
+            return result
+
+        return call
+
+    def trace(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        call, _ = self._prepare(fn, (args, kwargs), self._find((args, kwargs))[0])
+        return call.through(self._bridge.wrapper.trace, args, kwargs)
+
+    def _find(self, arguments: Any) -> tuple[_Graph | None, list[Any]]:
+        """The graph that `arguments` have, and the objects in them."""
+        read: dict[Reader, tuple[list[Any], Sequence[Any]] | None] = {}
+        graphs = self._graphs
+        for graph in graphs:
+            reader = graph.reader
+            if reader not in read:
+                objects = reader.read(arguments)
+                read[reader] = None if objects is None else (objects, reader.statics(objects))
+            if (found := read[reader]) is not None and graph.has(found[1]):
+                if graph is not graphs[0]:
+                    self._make_latest(graph)
+                return graph, found[0]
+        return None, []
+
+    def _call_slowly(
+        self,
+        fn: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        graph: _Graph | None,
+        before: list[Any],
+    ) -> tuple[Any, list[nnx.Variable[Any]], jax.Array | None]:
+        """The result, and what `unchanged.settle` takes."""
+        call, added = self._prepare(fn, (args, kwargs), graph)
+        result = call.through(self._bridge.wrapper, args, kwargs)
+        if not untransformed():
+            return result, [], None
+        graph, before = added.pop() if added else (graph, before)
+        after = graph and graph.read((args, kwargs))
+        if graph is not None and after:
+            watched = Watched(before, after, call.inputs, call.outputs, call.left_out, result)
+            self._learn(graph, call, watched)
+            nodes = graph.reader.nodes(after)
+        else:
+            nodes = [node for _, node in nnx.iter_graph((args, kwargs))] if call.left_out else []
+        left_out = {id(call.inputs[i]) for i in call.left_out}
+        variables = (node for node in nodes if issubclass(type(node), nnx.Variable))
+        kept = [variable for variable in variables if id(get_value(variable)) in left_out]
+        return result, kept, next(iter(call.outputs), None)
+
+    def _learn(self, graph: _Graph, call: Call, watched: Watched) -> None:
+        specialization = graph.dispatcher.look_up(*call.pytrees)
+        if specialization is not None:
+            try:
+                shortcut = Shortcut(graph.reader, specialization, watched, graph.statics.objects)
+            except NoShortcut:
+                return
+            graph.shortcuts[outline_of(call.inputs)] = shortcut
+
+    def _prepare(
+        self, fn: Callable[..., Any], arguments: tuple[Args, Kwargs], graph: _Graph | None
+    ) -> tuple[Call, list[tuple[_Graph, list[Any]]]]:
+        """The call, and a list to which it adds a new graph with the objects that it had before."""
+        added: list[tuple[_Graph, list[Any]]] = []
+        kinds = *map(type, arguments[0]), *((k, type(v)) for k, v in arguments[1].items())
+        if known := graph.dispatcher if graph else self._unreadable.get(kinds):
+            return Call(self._bridge, fn, known, None), added
+        statics = getattr(fn, "static_arguments", None)
+        if statics and any(map(is_nnx, jax.tree.leaves(statics.named, is_nnx))):
+            raise StaticModule
+        if self._graphs and self._graphs[0].statics.objects.is_heavy:
+            gc.collect()  # Device memory does not prompt the collector to free a dropped model.
+        dispatcher = self._new_dispatcher()
+
+        def on_survey(found: tuple[Reader, Sequence[Any]] | None) -> None:
+            # The function saw a copy of the arguments. The reader must fit the originals too.
+            new = found and _Graph(self._one_like(found[0]), found[1], dispatcher)
+            if new and (before := new.read(arguments)):
+                added.append((new, before))
+                new.statics.on_death = functools.partial(
+                    _forget, weakref.ref(self), weakref.ref(new)
+                )
+                self._make_latest(new)
+            else:
+                self._unreadable[kinds] = dispatcher
+
+        return Call(self._bridge, fn, dispatcher, on_survey), added
+
+    def _one_like(self, reader: Reader) -> Reader:
+        """Graphs that differ only in static values share a reader, so that a call reads once."""
+        readers = {graph.reader for graph in self._graphs}
+        return next((each for each in readers if each.places == reader.places), reader)
+
+    def _make_latest(self, graph: _Graph) -> None:
+        with _lock:
+            self._graphs = (graph, *(x for x in self._graphs if x is not graph))[:_MOST_GRAPHS]
+
+
+def _forget(owner: Callable[[], GraphDispatcher | None], dead: Callable[[], _Graph | None]) -> None:
+    with _lock:
+        if (dispatcher := owner()) is not None:
+            dispatcher._graphs = tuple(x for x in dispatcher._graphs if x is not dead())

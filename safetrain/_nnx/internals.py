@@ -1,0 +1,64 @@
+"""All that `nnx.jit` needs of Flax beyond its public API. It is tried once, before it is used."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import flax
+import jax
+import numpy as np
+from flax import nnx
+
+from safetrain._jax.stages import shardings_of
+
+value_and_metadata = operator.attrgetter("_raw_value", "_var_metadata")
+get_value = operator.attrgetter("_raw_value")
+# `set_raw_value` checks the trace level twice, which takes as long as all the rest of a step.
+set_value: Callable[[nnx.Variable[Any], Any], None] = getattr(
+    vars(nnx.Variable).get("_raw_value"), "__set__", nnx.Variable.set_raw_value
+)
+
+
+def is_plainly_set(variable: nnx.Variable[Any]) -> bool:
+    """Whether `set_value` does all that upstream's `jit` would do to `variable`."""
+    ways = "set_raw_value", "update_from_state", "__setattr__"
+    return all(getattr(type(variable), way) is getattr(nnx.Variable, way) for way in ways)
+
+
+def replace_jax_jit(wrapper: Any, ours: object) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Put `ours` in place of the `jax.jit` inside `wrapper`, which `nnx.jit` returned.
+
+    Returns:
+        The function of pytrees that Flax had jitted, and the shardings that it had given.
+    """
+    jitted, wrapper.jitted_fn = wrapper.jitted_fn, ours
+    return jitted.__wrapped__, shardings_of(jitted)
+
+
+@functools.cache
+def flax_is_as_assumed() -> bool:
+    """If not, a newer Flax has changed, and `nnx.jit` is left to it."""
+    calls = []
+
+    def unjitted(*args: Any) -> Any:
+        calls.append(pure(*args))
+        return calls[-1]
+
+    try:
+        with jax.core.eval_context():
+            variable = nnx.Variable(np.zeros(()), hijax=False, ref=False, note=1)
+            set_value(variable, value := np.ones(()))
+            wrapper = nnx.jit(lambda variable: "result", graph=True, graph_updates=True)
+            pure, _ = replace_jax_jit(wrapper, unjitted)
+            raw, metadata = value_and_metadata(variable)
+            is_read = raw is value and metadata == variable.get_metadata()
+            return is_read and wrapper(variable) == calls[0][2] == "result"
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+FLAX_CHANGED = (
+    f"safetrain does not recognise the insides of flax {flax.__version__}, so nnx.jit is Flax's "
+    "own. Results are right, but calls are no faster. Upgrade safetrain."
+)

@@ -1,0 +1,137 @@
+"""Repeat what upstream's `jit` did with a program's outputs, without walking the graph.
+
+Nothing here decides what a call means. A shortcut is learnt by watching one call that went Flax's
+way, and only if all that this did was to store some outputs and to return others.
+"""
+
+import collections
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from safetrain._compile.signature import Miss
+from safetrain._compile.specialization import Specialization
+from safetrain._compile.static_fields import StaticObjects
+from safetrain._compile.weak_trees import WeakTrees
+from safetrain._nnx import unchanged
+from safetrain._nnx.internals import is_plainly_set, set_value
+from safetrain._nnx.reader import Reader, picker
+
+
+class Watched(NamedTuple):
+    """A call that went Flax's way.
+
+    Attributes:
+        before, after: What the reader found in its arguments.
+        inputs, outputs: The leaves that its program took and gave.
+        left_out: The positions of the inputs that Flax got back in place of outputs.
+    """
+
+    before: list[Any]
+    after: list[Any]
+    inputs: list[Any]
+    outputs: list[Any]
+    left_out: list[int]
+    result: Any
+
+
+class NoShortcut(Exception):
+    """The call did more than a shortcut can."""
+
+
+class Shortcut:
+    """A call of one specialization, on what a `Reader` found.
+
+    Attributes:
+        kinds: The types of the leaves. Flax may take one of another type for a static value.
+
+    Raises:
+        NoShortcut: `call` cannot be repeated in this way.
+    """
+
+    def __init__(
+        self, reader: Reader, specialization: Specialization, call: Watched, objects: StaticObjects
+    ) -> None:
+        leaves = reader.leaves(call.before)
+        _require(_are_same(leaves, call.inputs))
+        _require(_are_same(reader.nodes(call.before), reader.nodes(call.after)))
+        self.kinds = tuple(map(type, leaves))
+        self._specialization = weakref.ref(specialization)  # So that `clear_cache` ends it.
+        outputs = {id(output): i for i, output in enumerate(call.outputs)}
+
+        variables, values = [], []
+        self._attributes: list[tuple[int, str, int]] = []
+        for place in reader.places.leaves:
+            if call.after[place] is not call.before[place]:
+                _require(id(call.after[place]) in outputs and place in reader.holders)
+                (holder, name), output = reader.holders[place], outputs[id(call.after[place])]
+                if name is None:
+                    variables.append(holder)
+                    values.append(output)
+                else:
+                    self._attributes.append((holder, name, output))
+        self._variables, self._values = picker(variables), picker(values)
+        holders = [reader.holders.get(reader.places.leaves[i]) for i in call.left_out]
+        kept = [holder[0] for holder in holders if holder is not None and holder[1] is None]
+        self._kept = picker(kept)
+        _require(all(is_plainly_set(call.before[place]) for place in variables + kept))
+
+        # The result is made of outputs, and of the caller's own modules and Variables.
+        nodes = {id(call.before[place]): place for place in reader.places.nodes}
+        parts, tree = _flatten_result(call.result, nodes)
+        _require(all(id(part) in outputs or id(part) in nodes for part in parts))
+        returned = [nodes[id(part)] for part in parts if id(part) in nodes]
+        sources = outputs | {
+            id(call.before[place]): i for i, place in enumerate(returned, len(call.outputs))
+        }
+        self._returned, self._parts = picker(returned), picker([sources[id(x)] for x in parts])
+        self._tree = WeakTrees(tree, objects)
+
+    def __call__(self, objects: list[Any], leaves: list[Any]) -> Any:
+        """Make the call, and empty both lists. Raises `Miss` if it has to go Flax's way."""
+        specialization, tree = self._specialization(), self._tree.get()
+        if specialization is None:
+            raise Miss
+        try:
+            outputs = specialization.leaves_to_leaves(leaves)
+        except (TypeError, ValueError, OverflowError, FloatingPointError):
+            if not specialization.may_retry(leaves):
+                raise
+            raise Miss from None  # The dispatcher's error has the user's names in it.
+        collections.deque(map(set_value, self._variables(objects), self._values(outputs)), 0)
+        for module, name, output in self._attributes:
+            vars(objects[module])[name] = outputs[output]
+        result = tree.unflatten(self._parts([*outputs, *self._returned(objects)]))
+        kept = self._kept(objects)
+        objects.clear()
+        leaves.clear()
+        if kept:
+            unchanged.settle(kept, outputs[0] if outputs else None)
+        return result
+
+
+def _flatten_result(result: Any, nodes: dict[int, int]) -> tuple[list[Any], Any]:
+    """A new module or Variable that occurs twice is a leaf, since no pytree can share it."""
+    seen = set()
+
+    def is_leaf(node: Any) -> bool:
+        if not isinstance(node, nnx.Pytree | nnx.Variable):
+            return False
+        is_known = id(node) in nodes or id(node) in seen
+        seen.add(id(node))
+        return is_known
+
+    return jax.tree.flatten(result, is_leaf)
+
+
+def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise NoShortcut
