@@ -3,6 +3,7 @@ import re
 import runpy
 import types
 
+import flax.nnx
 import pytest
 
 import safetrain
@@ -42,18 +43,25 @@ def test_a_case_is_reported_missing_only_where_no_such_device_has_it(monkeypatch
     assert "**GPU: Other**\n\nNot measured." in text
 
 
+OUR_NAMES = {
+    safetrain: safetrain.__all__,
+    safetrain.lax: safetrain.lax.__all__,
+    safetrain.nnx: ["jit", *(n for n in safetrain.nnx.__all__ if not hasattr(flax.nnx, n))],
+}
+
+
 def test_every_public_name_is_documented():
     api = (ROOT / "docs" / "api.md").read_text()
-    for module in (safetrain, safetrain.nnx, safetrain.lax):
-        for name in module.__all__:
+    for module, names in OUR_NAMES.items():
+        for name in names:
             assert re.search(rf"`[\w.]*\b{name}\b", api), name
             assert getattr(module, name).__doc__, name
 
 
 PUBLIC = {
     f"{module.__name__}.{name}": value
-    for module in (safetrain, safetrain.nnx, safetrain.lax)
-    for name in module.__all__
+    for module, names in OUR_NAMES.items()
+    for name in names
     if not isinstance(value := getattr(module, name), types.ModuleType)
 }
 

@@ -8,6 +8,7 @@ PROGRAM = """
 import flax.linen as nn
 import jax
 import safetrain
+from safetrain import nnx
 
 @safetrain.jit
 def plain(x: jax.Array, scale: float = 1.0) -> jax.Array: return x * scale
@@ -19,6 +20,12 @@ class Model:
 x: jax.Array = plain(jax.numpy.ones(2), scale=2.0)
 n: int = Model().predict(x)[1]
 compiled: jax.stages.Compiled = plain.lower(x).compile()
+layer: nnx.Module = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+deep: nnx.Module = nnx.Repeat([layer], 1)
+y: jax.Array = nnx.jit(plain)(x)
+nnx.NoSuchLayer()  # wrong
+nnx.Linear(2, 2)  # wrong
+nnx.jit(plain)(x, size=2)  # wrong
 jax.no_such_function()  # wrong
 nn.NoSuchLayer()  # wrong
 plain(x, size=2)  # wrong

@@ -130,8 +130,9 @@ class Call:
         @named_like(self._fn)
         def of_pytrees(*args: Any, **kwargs: Any) -> Any:
             self._tracers = {id(x): i for i, x in enumerate(jax.tree.leaves((args, kwargs)))}
-            outputs = self._bridge.pure(*args, **kwargs)
-            return unchanged.leave_out((args, kwargs), outputs) if leaves_out else outputs
+            if leaves_out:
+                return unchanged.leave_out(self._bridge.pure, *args, **kwargs)
+            return self._bridge.pure(*args, **kwargs)
 
         vars(of_pytrees)["static_arguments"] = getattr(self._fn, "static_arguments", None)
         return of_pytrees

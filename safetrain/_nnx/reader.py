@@ -55,7 +55,7 @@ class _Step(NamedTuple):
     places: tuple[int, ...]
     noted: tuple[Any, ...]
     typed: tuple[bool, ...]
-    kinds: tuple[type, ...]
+    kinds: list[type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Reader:
                 children = list(opener(pick(objects), noted))
             except (LookupError, AttributeError):
                 return None
-            if tuple(map(type, itertools.compress(children, typed))) != kinds:
+            others = children if len(kinds) == len(typed) else itertools.compress(children, typed)
+            if list(map(type, others)) != kinds:
                 return None
             objects += children
         nodes, (later, first) = self.nodes(objects), self._repeats
@@ -163,7 +164,7 @@ def survey(arguments: Any, tracers: Mapping[int, int]) -> tuple[Reader, Sequence
                 owners.update(enumerate(places, start))
             children = list(opener(picker(places)(objects), tuple(noted)))
             typed = tuple(id(child) not in tracers for child in children)
-            kinds = tuple(map(type, itertools.compress(children, typed)))
+            kinds = list(map(type, itertools.compress(children, typed)))
             steps.append(_Step(opener, tuple(places), tuple(noted), typed, kinds))
             objects += children
         if len(steps) > _MOST_STEPS or len(objects) > _MOST_OBJECTS:
@@ -185,7 +186,7 @@ def _opener(item: Any) -> Opener | None:
     itself, and so misses a change to it.
     """
     kind = type(item)
-    if is_plain(item) or (kind is tuple and all(type(x) in (int, str) for x in item)):
+    if is_plain(item) or (kind is tuple and all(type(x) in (bool, int, str) for x in item)):
         return None
     if issubclass(kind, nnx.Variable):
         return _variables
@@ -209,6 +210,11 @@ def _modules(modules: Sequence[Any], _: Any) -> Iterable[Any]:
 
 def _namespaces(namespaces: Sequence[Any], _: Any) -> Iterable[Any]:
     return map(vars, namespaces)
+
+
+def _module_states(states: Sequence[Any], _: Any) -> Iterable[Any]:
+    """Each module has one. This gives what `_pytrees` would, in a fraction of the time."""
+    return map(operator.attrgetter("initializing", "is_setup"), states)
 
 
 def _items(dicts: Sequence[Any], keys: Sequence[Any]) -> Iterable[Any]:
@@ -237,6 +243,7 @@ def _pytrees(nodes: Sequence[Any], _: Any) -> Iterable[Any]:
 
 
 _BY_TYPE: dict[type, Opener] = {
+    nnx.pytreelib.PytreeState: _module_states,
     dict: _items,
     list: _sequences,
     tuple: _sequences,

@@ -8,7 +8,7 @@ had. Where a program could tell that from a copy, `settle` makes the copy after 
 import dataclasses
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,10 +38,12 @@ def _is_module(node: object) -> bool:
     return isinstance(node, nnx.NodeStates)
 
 
-def leave_out(arguments: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`outputs`, which are Flax's `(args, kwargs, result)`, without what `arguments` had too."""
-    positions = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(arguments))}
-    before = jax.tree.leaves(list(filter(_is_module, jax.tree.leaves(arguments, _is_module))))
+def leave_out(pure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Flax's `(args, kwargs, result)` from `pure`, without the arrays that it was given."""
+    # Listed first, since the function may change a Variable's dict or list in place.
+    positions = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves((args, kwargs)))}
+    before = jax.tree.leaves(list(filter(_is_module, jax.tree.leaves((args, kwargs), _is_module))))
+    outputs = pure(*args, **kwargs)
     after, tree = jax.tree.flatten(outputs[:2])
     if len(before) != len(after):
         return outputs
