@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-from flax import nnx
 from sklearn.datasets import load_digits
 
 import safetrain
-from safetrain import optax
+from safetrain import nnx, optax
 
 
 class Block(nnx.Module):
@@ -28,7 +27,7 @@ x, y = load_digits(return_X_y=True)
 x, rngs = x / 16, nnx.Rngs(0)
 model = nnx.Sequential(
     nnx.Linear(64, 32, rngs=rngs),
-    safetrain.nnx.Repeat(Block, 8, rngs=rngs),
+    nnx.Repeat(Block, 8, rngs=rngs),
     nnx.Linear(32, 10, rngs=rngs),
 )
 result = safetrain.fit(loss_fn, model, optax.adamw(3e-3), (x[:1536], y[:1536]), 30, 64)
