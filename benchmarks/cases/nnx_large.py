@@ -13,7 +13,7 @@ CASE = Case(
     settings=_SETTINGS,
     columns=("time", "array_peak"),
     plot=("time", "array_peak"),
-    only={"safetrain_donated": (_TRAIN,)},
+    only={"safetrain_donated": (_TRAIN,), "safetrain_tree": (_FORWARD,)},
     targets=tuple(
         Target(f"{s.capitalize()}: no {word} than nnx.jit", metric, 1, "common", s)
         for s in _SETTINGS

@@ -15,7 +15,7 @@ CASE = Case(
     settings=_SETTINGS,
     columns=("time", "first", _FULL),
     plot=("time",),
-    only={"safetrain_donated": (_TRAIN,)},
+    only={"safetrain_donated": (_TRAIN,), "safetrain_tree": (_FORWARD,)},
     targets=(
         Target("Training: 5x nnx.jit's speed", "time", 1 / 5, "common", _TRAIN),
         Target("Training: at most 1.25x jit_partial's time", "time", 1.25, "well", _TRAIN),

@@ -17,6 +17,11 @@ VARIANTS = {
     "split": "split and merge, flat, with a donated jax.jit",
     "safetrain": "safetrain.nnx.jit",
     "safetrain_donated": "safetrain.nnx.jit, donated",
+    "safetrain_tree": "safetrain.nnx.jit, graph=False",
+}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "safetrain_donated": {"donate_argnums": (0, 1)},
+    "safetrain_tree": {"graph": False},
 }
 
 
@@ -53,8 +58,7 @@ def call(variant: str, trains: bool, blocks: int, width: int, rows: int) -> Call
         return functools.partial(nnx.jit_partial(fn, *nodes, graph=False), x)
     if variant == "split":
         return functools.partial(_split_and_merged(fn, nodes, trains), x)
-    donated = (0, 1) if variant == "safetrain_donated" else None
-    return functools.partial(lib.jit(fn, donate_argnums=donated), *nodes, x)
+    return functools.partial(lib.jit(fn, **_OPTIONS.get(variant, {})), *nodes, x)
 
 
 def _split_and_merged(fn: Any, nodes: tuple[Any, ...], changes: bool) -> Callable[..., Any]:

@@ -77,6 +77,11 @@ def _run_unshared(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
     return jitted(*args)
 
 
+def _remat(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+    """JAX runs its equations one by one too, but out of our sight."""
+    return run_eagerly(jax.core.eval_jaxpr, *jaxprs.open_jaxpr(params["jaxpr"]), *args)
+
+
 def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
     (base,), exponent = args, params["y"]
     ordinary_maths = exponent in _FIXED_EXPONENTS and np.ndim(base) > 0
@@ -102,4 +107,8 @@ def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return jax.lax.scan(step, (jax.lax.full_like(base, 1), base, exponent), length=31)[0][0]
 
 
-_HANDLERS = {**dict.fromkeys(jaxprs.CONTROL_FLOW, _control_flow), jaxprs.INTEGER_POW: _integer_pow}
+_HANDLERS = {
+    **dict.fromkeys(jaxprs.CONTROL_FLOW, _control_flow),
+    jaxprs.INTEGER_POW: _integer_pow,
+    jaxprs.REMAT: _remat,
+}

@@ -91,9 +91,9 @@ def _traced_functions() -> None:
 
 
 def _shardings() -> None:
-    given: dict[str, Any] = {"in_shardings": (None, [jax.P("x")]), "out_shardings": {"y": None}}
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",))):
-        _expect(stages.shardings_of(jax.jit(lambda x, y: None, **given)), given)
+    sharding = jax.NamedSharding(jax.sharding.AbstractMesh((1,), ("x",)), jax.P("x"))
+    given: dict[str, Any] = {"in_shardings": (None, [sharding]), "out_shardings": {"y": None}}
+    _expect(stages.shardings_of(jax.jit(lambda x, y: None, **given)), given)
 
 
 def _settings() -> None:

@@ -52,6 +52,12 @@ class _Intercept(jax.core.Trace):
     def stage_value(self, value: Any) -> Any:
         return self.parent_trace.stage_value(value)
 
+    def process_call(self, *args: Any, **kwargs: Any) -> Any:  # Before jax 0.12.
+        return self.parent_trace.process_call(*args, **kwargs)
+
+    def process_shard_map(self, *args: Any, **kwargs: Any) -> Any:
+        return self.parent_trace.process_shard_map(*args, **kwargs)
+
     def process_custom_jvp_call(self, *args: Any, **kwargs: Any) -> Any:
         return self.parent_trace.process_custom_jvp_call(*args, **kwargs)
 

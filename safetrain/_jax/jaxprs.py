@@ -20,6 +20,7 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     CUSTOM_JVP = jex.primitives.custom_jvp_call_p
     CUSTOM_VJP = jex.primitives.custom_vjp_call_p
     CONTROL_FLOW = (jex.primitives.cond_p, jex.primitives.scan_p, jex.primitives.while_p)
+    REMAT = jex.primitives.remat_p
     INTEGER_POW = jex.primitives.integer_pow_p
     DIV = jex.primitives.div_p
     NOT_EQUAL = jex.primitives.ne_p

@@ -20,12 +20,10 @@ from safetrain._compile.jit import given_options
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.traces import is_staging
-from safetrain._nnx import unchanged
 from safetrain._nnx.internals import replace_jax_jit
 from safetrain._nnx.reader import Reader, Unreadable, survey
 
 _current: contextvars.ContextVar["Call"] = contextvars.ContextVar("nnx_call")
-_MOVE_ARRAYS = ("_shardings", "donate_", "device", "backend")
 
 
 class Bridge:
@@ -37,8 +35,6 @@ class Bridge:
     Attributes:
         options: For `jax.jit`.
         updates_graph: Changes to the structure of a module reach the caller.
-        leaves_out: Unchanged arrays need not be returned. They must be if they are donated or may
-            move, and several processes might not agree on which to copy.
         as_upstream: Takes a function to Flax's own jitted one.
     """
 
@@ -54,8 +50,6 @@ class Bridge:
         if any(name.endswith("_shardings") for name in options):
             self.options = given_options(self.options | shardings)
         self.updates_graph = options["graph"] and options["graph_updates"]
-        moves = any(part in name for name in options for part in _MOVE_ARRAYS)
-        self.leaves_out = self.updates_graph and not moves and not jax.distributed.is_initialized()
         self.as_upstream: Callable[..., Any] = functools.partial(nnx.jit, **options)
 
 
@@ -77,7 +71,6 @@ class Call:
     Attributes:
         pytrees: The arguments, as Flax gave them to the dispatcher.
         inputs, outputs: The leaves that the program took and gave.
-        left_out: The positions of the inputs that Flax got back in place of outputs.
     """
 
     def __init__(
@@ -94,7 +87,6 @@ class Call:
         self.pytrees: tuple[Args, Kwargs] = (), {}
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
-        self.left_out: list[int] = []
 
     def through(self, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Call Flax's wrapper, or a method of it."""
@@ -105,18 +97,14 @@ class Call:
             _current.reset(token)
 
     def run_program(self, args: Args, kwargs: Kwargs) -> Any:
-        leaves_out = self._bridge.leaves_out
-        outputs = self._dispatcher.bind(self._of_pytrees(leaves_out))(*args, **kwargs)
+        outputs = self._dispatcher.bind(self._of_pytrees())(*args, **kwargs)
         self._report_survey()
         self.pytrees = args, kwargs
         self.inputs, self.outputs = jax.tree.leaves(self.pytrees), jax.tree.leaves(outputs)
-        if leaves_out:
-            outputs, self.left_out = unchanged.put_back(self.inputs, outputs)
         return outputs
 
     def trace_program(self, args: Args, kwargs: Kwargs) -> Any:
-        # What is compiled from this is called by Flax alone, which wants every array back.
-        traced = self._dispatcher.trace(self._of_pytrees(False), args, kwargs)
+        traced = self._dispatcher.trace(self._of_pytrees(), args, kwargs)
         self._report_survey()
         return traced
 
@@ -126,12 +114,10 @@ class Call:
                 self._survey = survey((args, kwargs), self._tracers)
         return self._fn(*args, **kwargs)
 
-    def _of_pytrees(self, leaves_out: bool) -> Callable[..., Any]:
+    def _of_pytrees(self) -> Callable[..., Any]:
         @named_like(self._fn)
         def of_pytrees(*args: Any, **kwargs: Any) -> Any:
             self._tracers = {id(x): i for i, x in enumerate(jax.tree.leaves((args, kwargs)))}
-            if leaves_out:
-                return unchanged.leave_out(self._bridge.pure, *args, **kwargs)
             return self._bridge.pure(*args, **kwargs)
 
         vars(of_pytrees)["static_arguments"] = getattr(self._fn, "static_arguments", None)

@@ -1,5 +1,6 @@
 """Send a call of `nnx.jit` by a shortcut if one fits it, and otherwise Flax's way."""
 
+import contextlib
 import functools
 import gc
 import threading
@@ -20,10 +21,8 @@ from safetrain._compile.weak_trees import WeakTrees
 from safetrain._guard.guard import EscapeGuard
 from safetrain._jax.intercept import untransformed
 from safetrain._jax.settings import jit_is_disabled
-from safetrain._nnx import unchanged
 from safetrain._nnx.bridge import Bridge, Call
 from safetrain._nnx.form import is_nnx
-from safetrain._nnx.internals import get_value
 from safetrain._nnx.reader import Reader
 from safetrain._nnx.shortcut import NoShortcut, Shortcut, Watched
 
@@ -58,7 +57,7 @@ class _Graph:
         objects = self.reader.read(arguments)
         return objects if objects is not None and self.has(self.reader.statics(objects)) else None
 
-    def shortcut_for(self, leaves: list[Any]) -> Shortcut:
+    def shortcut_for(self, leaves: Sequence[Any]) -> Shortcut:
         """The likeliest. Its program checks the leaves, as it checks those of any call."""
         known = self.shortcuts.copy()
         found = known.get(outline_of(leaves)) if len(known) != 1 else known.popitem()[1]
@@ -106,19 +105,14 @@ class GraphDispatcher:
                 return self._bridge.as_upstream(fn)(*args, **kwargs)
             graph, objects = self._find((args, kwargs))
             if graph is not None and graph.shortcuts and untransformed():
-                leaves = list(graph.reader.leaves(objects))
-                try:
+                with contextlib.suppress(Miss):
+                    leaves = graph.reader.leaves(objects)
                     shortcut = graph.shortcut_for(leaves)
                     if self._bridge.updates_graph:
                         with nnx.update_context(self):  # `nnx.cached_partial` insists on one.
                             pass
                     return shortcut(objects, leaves)
-                except Miss:
-                    leaves.clear()
-            result, kept, output = self._call_slowly(fn, args, kwargs, graph, objects)
-            objects.clear()
-            unchanged.settle(kept, output)
-            return result
+            return self._call_slowly(fn, args, kwargs, graph, objects)
 
         return call
 
@@ -148,24 +142,15 @@ class GraphDispatcher:
         kwargs: Kwargs,
         graph: _Graph | None,
         before: list[Any],
-    ) -> tuple[Any, list[nnx.Variable[Any]], jax.Array | None]:
-        """The result, and what `unchanged.settle` takes."""
+    ) -> Any:
         call, added = self._prepare(fn, (args, kwargs), graph)
         result = call.through(self._bridge.wrapper, args, kwargs)
-        if not untransformed():
-            return result, [], None
         graph, before = added.pop() if added else (graph, before)
-        after = graph and graph.read((args, kwargs))
-        if graph is not None and after:
-            watched = Watched(before, after, call.inputs, call.outputs, call.left_out, result)
-            self._learn(graph, call, watched)
-            nodes = graph.reader.nodes(after)
-        else:
-            nodes = [node for _, node in nnx.iter_graph((args, kwargs))] if call.left_out else []
-        left_out = {id(call.inputs[i]) for i in call.left_out}
-        variables = (node for node in nodes if issubclass(type(node), nnx.Variable))
-        kept = [variable for variable in variables if id(get_value(variable)) in left_out]
-        return result, kept, next(iter(call.outputs), None)
+        if graph is not None:
+            _give_back_statics(graph.reader, before)
+            if untransformed() and (after := graph.read((args, kwargs))):
+                self._learn(graph, call, Watched(before, after, call.inputs, call.outputs, result))
+        return result
 
     def _learn(self, graph: _Graph, call: Call, watched: Watched) -> None:
         specialization = graph.dispatcher.look_up(*call.pytrees)
@@ -213,6 +198,20 @@ class GraphDispatcher:
     def _make_latest(self, graph: _Graph) -> None:
         with _lock:
             self._graphs = (graph, *(x for x in self._graphs if x is not graph))[:_MOST_GRAPHS]
+
+
+def _give_back_statics(reader: Reader, before: list[Any]) -> None:
+    """Flax gives a module the static values of the one that it traced, which are equal.
+
+    Two models would then share a list or a config, and a change to one would change both.
+    """
+    for place, (module, name) in reader.holders.items():
+        if name is not None:
+            attributes, own = vars(before[module]), before[place]
+            now = attributes.get(name, own)
+            if now is not own and type(now) is type(own) and not nnx.has_data((own, now)):
+                with contextlib.suppress(TypeError, ValueError):  # A record of arrays has no `==`.
+                    attributes[name] = own if own == now else now
 
 
 def _forget(owner: Callable[[], GraphDispatcher | None], dead: Callable[[], _Graph | None]) -> None:

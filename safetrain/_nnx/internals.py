@@ -13,7 +13,6 @@ from flax import nnx
 from safetrain._jax.stages import shardings_of
 
 value_and_metadata = operator.attrgetter("_raw_value", "_var_metadata")
-get_value = operator.attrgetter("_raw_value")
 # `set_raw_value` checks the trace level twice, which takes as long as all the rest of a step.
 set_value: Callable[[nnx.Variable[Any], Any], None] = getattr(
     vars(nnx.Variable).get("_raw_value"), "__set__", nnx.Variable.set_raw_value

@@ -68,6 +68,11 @@ class NnxJitted(Jitted[..., Any]):
     def fun(self) -> Callable[..., Any]:
         return self._fun
 
+    @property
+    def jitted_fn(self) -> "NnxJitted":
+        """Flax's programs are counted and cleared through this."""
+        return self
+
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the result."""
         fun, options, _ = self._arguments()

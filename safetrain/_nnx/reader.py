@@ -26,6 +26,7 @@ Opener = Callable[[Sequence[Any], Any], Iterable[Any]]
 
 # A container that holds itself would go on for ever.
 _MOST_STEPS, _MOST_OBJECTS = 1000, 2_000_000
+_LONG = 32
 _one_level = jax.tree_util.default_registry.flatten_one_level
 _joined = itertools.chain.from_iterable
 
@@ -82,7 +83,7 @@ class Reader:
     """Reads arguments of one structure. Their static values are the caller's to compare.
 
     Attributes:
-        holders: For a leaf in a Variable or a module, the place of that, and the attribute's name.
+        holders: For a Variable's value or a module's attribute, the place of that, and the name.
         leaves, statics, nodes: Pick those from what `read` returns.
     """
 
@@ -175,8 +176,8 @@ def survey(arguments: Any, tracers: Mapping[int, int]) -> tuple[Reader, Sequence
     found = Places(
         tuple(steps), in_order, tuple(statics), tuple(nodes.values()), tuple(repeats), tuple(dicts)
     )
-    reader = Reader(found, {place: holders[place] for place in in_order if place in holders})
-    return reader, reader.statics(objects)
+    reader = Reader(found, holders)
+    return reader, reader.statics([x.copy() if type(x) in (list, dict) else x for x in objects])
 
 
 def _opener(item: Any) -> Opener | None:
@@ -188,6 +189,8 @@ def _opener(item: Any) -> Opener | None:
     kind = type(item)
     if is_plain(item) or (kind is tuple and all(type(x) in (bool, int, str) for x in item)):
         return None
+    if kind in (list, dict) and len(item) > _LONG and _is_plain_data(item):
+        return None  # Such as a vocabulary. It is quicker to compare with a copy.
     if issubclass(kind, nnx.Variable):
         return _variables
     if issubclass(kind, nnx.Pytree):
@@ -198,6 +201,10 @@ def _opener(item: Any) -> Opener | None:
         return None if node[1] is item and kind.__module__.startswith("flax.") else _pytrees
     is_record = compared_fields(item) is not None and not kind.__module__.startswith("flax.")
     return _records if is_record else None
+
+
+def _is_plain_data(container: Any) -> bool:
+    return all(map(is_plain, container.values() if type(container) is dict else container))
 
 
 def _variables(variables: Sequence[Any], _: Any) -> Iterable[Any]:

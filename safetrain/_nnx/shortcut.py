@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jax.tree_util import PyTreeDef
 
-from safetrain._compile.signature import Miss
+from safetrain._compile.signature import Miss, is_builtin
 from safetrain._compile.specialization import Specialization
 from safetrain._compile.static_fields import StaticObjects
 from safetrain._compile.weak_trees import WeakTrees
-from safetrain._nnx import unchanged
 from safetrain._nnx.internals import is_plainly_set, set_value
-from safetrain._nnx.reader import Reader, picker
+from safetrain._nnx.reader import Picker, Reader, picker
 
 
 class Watched(NamedTuple):
@@ -28,14 +28,12 @@ class Watched(NamedTuple):
     Attributes:
         before, after: What the reader found in its arguments.
         inputs, outputs: The leaves that its program took and gave.
-        left_out: The positions of the inputs that Flax got back in place of outputs.
     """
 
     before: list[Any]
     after: list[Any]
     inputs: list[Any]
     outputs: list[Any]
-    left_out: list[int]
     result: Any
 
 
@@ -63,22 +61,30 @@ class Shortcut:
         self._specialization = weakref.ref(specialization)  # So that `clear_cache` ends it.
         outputs = {id(output): i for i, output in enumerate(call.outputs)}
 
-        variables, values = [], []
+        variables, values, stored = [], [], set()
         self._attributes: list[tuple[int, str, int]] = []
-        for place in reader.places.leaves:
-            if call.after[place] is not call.before[place]:
-                _require(id(call.after[place]) in outputs and place in reader.holders)
-                (holder, name), output = reader.holders[place], outputs[id(call.after[place])]
-                if name is None:
-                    variables.append(holder)
-                    values.append(output)
-                else:
-                    self._attributes.append((holder, name, output))
+        self._containers: list[tuple[int, PyTreeDef, Picker]] = []
+        for place, (holder, name) in reader.holders.items():
+            value = call.after[place]
+            if value is call.before[place]:
+                continue
+            if name is not None:
+                if id(value) in outputs:
+                    self._attributes.append((holder, name, outputs[id(value)]))
+                    stored.add(id(value))
+                continue
+            parts, tree = jax.tree.flatten(value)
+            _require(is_plainly_set(call.after[holder]) and is_builtin(tree))
+            _require(all(id(part) in outputs for part in parts))
+            stored.update(map(id, parts))
+            if id(value) in outputs:
+                variables.append(holder)
+                values.append(outputs[id(value)])
+            else:
+                self._containers.append((holder, tree, picker([outputs[id(x)] for x in parts])))
         self._variables, self._values = picker(variables), picker(values)
-        holders = [reader.holders.get(reader.places.leaves[i]) for i in call.left_out]
-        kept = [holder[0] for holder in holders if holder is not None and holder[1] is None]
-        self._kept = picker(kept)
-        _require(all(is_plainly_set(call.before[place]) for place in variables + kept))
+        pairs = zip(leaves, reader.leaves(call.after), strict=True)
+        _require(all(new is old or id(new) in stored for old, new in pairs))
 
         # The result is made of outputs, and of the caller's own modules and Variables.
         nodes = {id(call.before[place]): place for place in reader.places.nodes}
@@ -91,27 +97,23 @@ class Shortcut:
         self._returned, self._parts = picker(returned), picker([sources[id(x)] for x in parts])
         self._tree = WeakTrees(tree, objects)
 
-    def __call__(self, objects: list[Any], leaves: list[Any]) -> Any:
-        """Make the call, and empty both lists. Raises `Miss` if it has to go Flax's way."""
+    def __call__(self, objects: list[Any], leaves: Sequence[Any]) -> Any:
+        """Raises `Miss` if the call has to go Flax's way."""
         specialization, tree = self._specialization(), self._tree.get()
         if specialization is None:
             raise Miss
         try:
             outputs = specialization.leaves_to_leaves(leaves)
         except (TypeError, ValueError, OverflowError, FloatingPointError):
-            if not specialization.may_retry(leaves):
+            if not specialization.may_retry(list(leaves)):
                 raise
             raise Miss from None  # The dispatcher's error has the user's names in it.
         collections.deque(map(set_value, self._variables(objects), self._values(outputs)), 0)
         for module, name, output in self._attributes:
             vars(objects[module])[name] = outputs[output]
-        result = tree.unflatten(self._parts([*outputs, *self._returned(objects)]))
-        kept = self._kept(objects)
-        objects.clear()
-        leaves.clear()
-        if kept:
-            unchanged.settle(kept, outputs[0] if outputs else None)
-        return result
+        for variable, container, pick in self._containers:
+            set_value(objects[variable], container.unflatten(pick(outputs)))
+        return tree.unflatten(self._parts([*outputs, *self._returned(objects)]))
 
 
 def _flatten_result(result: Any, nodes: dict[int, int]) -> tuple[list[Any], Any]:

@@ -113,9 +113,9 @@ def donation(lib, see, jit):
 
 @program("graph")
 def a_clone_survives_donation_after_a_plain_call(lib, see, jit):
-    model, plain, donating = Scale(2), jit(forward), jit(forward, donate_argnums=0)
+    model, plain, donating = Net(), jit(forward), jit(forward, donate_argnums=0)
     for _ in range(3):
-        kept = lib.nnx.clone(model)
+        kept = lib.nnx.clone(model), jax.device_put(nnx.state(model), DEVICES[0])
         plain(model, batch())
         donating(model, batch())
         see(lambda: values(kept))
@@ -354,7 +354,8 @@ def unjitted_control_flow(lib, see, jit):
         thrice(see, call, model)
     rnn = lib.nnx.RNN(nnx.GRUCell(4, 3, rngs=nnx.Rngs(0)))
     see(lambda: (rnn(x[None]), values(rnn)))
-    see(lambda: values(lib.nnx.grad(lambda rnn: rnn(x[None]).sum())(rnn), rnn))
+    total = lambda rnn: rnn(x[None]).sum()
+    see(lambda: values(lib.nnx.grad(total)(rnn), lib.nnx.grad(lib.nnx.remat(total))(rnn), rnn))
 
 
 @pytest.mark.parametrize(("fn", "mode", "errors"), PROGRAMS)

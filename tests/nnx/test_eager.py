@@ -41,6 +41,7 @@ LOOPS = {
     "scan": (layer, twice),
     "compat.scan": (layer, lambda lib, m: twice(lib.compat, m)),
     "vmap": (layer, lambda lib, m: lib.vmap(lambda m, _: twice(lib, m), in_axes=(None, 0))(m, X)),
+    "remat": (rnn, lambda lib, m: lib.remat(lambda m: m(X))(m)),
     "cond": (layer, lambda lib, m: lib.cond(True, lambda m: m(X), lambda m: -m(X), m)),
     "switch": (layer, lambda lib, m: lib.switch(1, [lambda m: m(X), lambda m: -m(X)], m)),
     "fori_loop": (layer, lambda lib, m: lib.fori_loop(0, 2, lambda i, p: apply(p), (m, X))[1]),

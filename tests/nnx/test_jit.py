@@ -19,7 +19,7 @@ import pytest
 import safetrain
 from safetrain import nnx
 from safetrain._nnx import internals
-from tests.probes import compiles, gc_off, live_bytes, no_compiles
+from tests.probes import compiles, gc_off, live_bytes, no_compiles, python
 
 X = np.ones((2, 4), "f")
 in_every_mode = pytest.mark.parametrize(
@@ -114,11 +114,12 @@ class Config:
         (lambda: [1.0], sum, lambda x: x.append(2.0)),
         (lambda: ([1.0],), lambda x: x[0][0], lambda x: x[0].__setitem__(0, 3.0)),
         (lambda: {"a": 1.0}, lambda x: sum(x.values()), lambda x: x.update(b=2.0)),
+        (lambda: [1.0] + [0.0] * 99, sum, lambda x: x.__setitem__(50, 2.0)),
         (lambda: {1.0}, sum, lambda x: x.add(2.0)),
         (lambda: Config(1.0), lambda x: x.scale, lambda x: setattr(x, "scale", 3.0)),
         (lambda: types.SimpleNamespace(a=1.0), lambda x: x.a, lambda x: setattr(x, "a", 3.0)),
     ],
-    ids=["list", "nested", "dict", "set", "dataclass", "namespace"],
+    ids=["list", "nested", "dict", "long", "set", "dataclass", "namespace"],
 )
 def test_a_static_value_changed_in_place_is_seen(mode, make, read, change):
     for lib, expected in [(flax.nnx, 1.0), (nnx, 3.0)]:
@@ -157,13 +158,32 @@ def test_a_variable_that_stores_in_its_own_way_is_asked_to():
     assert (len(stored), variable[...]) == (3, 3)
 
 
-def test_a_forward_call_does_not_copy_the_weights():
-    for lib, copies in [(flax.nnx, True), (nnx, False)]:
-        model, step = Net(), lib.jit(forward)
-        for _ in range(3):
-            kernel = weakref.ref(model.linear.kernel.get_raw_value())
-            step(model, X)
-            assert (kernel() is not model.linear.kernel.get_raw_value()) == copies
+def test_two_models_do_not_come_to_share_a_config():
+    def scaled(model):
+        model.count = getattr(model, "count", 0) + 1  # So that it goes Flax's way.
+        return model.config.scale
+
+    one, other, step = nnx.Module(), nnx.Module(), nnx.jit(scaled)
+    one.config, other.config = Config(2.0), Config(2.0)
+    step(one), step(other)
+    one.config.scale = 7.0
+    assert (step(one), step(other)) == (7.0, 2.0)
+
+
+def test_a_variable_that_holds_a_tuple_takes_the_shortcut(walks):
+    model = nnx.Module()
+    model.cache = nnx.Cache((jnp.zeros(()), {"v": jnp.ones(())}))
+    step = nnx.jit(lambda m: m.cache.set_value(jax.tree.map(lambda x: x + 1, m.cache.get_value())))
+    step(model)
+    walks.clear()
+    step(model)
+    assert (walks, model.cache.get_value()) == ([], (2, {"v": 3}))
+
+
+def test_the_first_call_may_be_under_a_mesh():
+    code = "import jax; from safetrain import nnx; jax.set_mesh(jax.make_mesh((2,), ('x',)))\n"
+    code += "assert nnx.jit(lambda x: 2 * x)(1) == 2"
+    python("-c", code, XLA_FLAGS="--xla_force_host_platform_device_count=2")
 
 
 @in_every_mode
@@ -183,7 +203,7 @@ def test_a_sweep_compiles_nothing_from_its_third_trial(mode):
     assert planted
     np.testing.assert_allclose(found[1], expected, rtol=1e-5)
     gc.collect()
-    assert ours._cache_size() == 0
+    assert ours.jitted_fn._cache_size() == 0
 
 
 @in_every_mode
@@ -238,6 +258,10 @@ def test_compiling_ahead_of_time_serves_the_calls():
     step.lower(model, X).compile()
     with no_compiles():
         step(model, X), step(model, X)
+    other = nnx.jit(lambda model, x: model(x) + 0.321)
+    other(model, X)
+    with no_compiles():
+        other.lower(model, X).compile()(model, X)
 
 
 def test_clearing_the_cache_ends_the_shortcuts():
