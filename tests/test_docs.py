@@ -80,6 +80,7 @@ def test_the_architecture_page_names_every_module_of_the_core():
             assert f"(../safetrain/{package}/{path.name})" in page, path
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["linen_cnn", "nnx_model"])
 def test_the_classifiers_learn(name):
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["accuracy"] > 0.85

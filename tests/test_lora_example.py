@@ -5,6 +5,7 @@ import runpy
 import sys
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 import safetrain
@@ -33,6 +34,7 @@ def publish(folder):
     save_file(arrays, folder / "model.safetensors")
 
 
+@pytest.mark.full
 def test_it_learns_resumes_and_generates_as_it_would_without_a_cache(tmp_path, monkeypatch, caplog):
     publish(tmp_path)
     monkeypatch.chdir(tmp_path)

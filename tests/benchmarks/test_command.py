@@ -14,6 +14,7 @@ from tests.probes import ROOT, python
 CASE = "--quick", "--case", "closed_over", "--repeats", "1", "--device", "cpu"
 
 
+@pytest.mark.full
 def test_interrupt_resume_report_and_compare(tmp_path):
     # A shell's background job ignores Ctrl-C, and so would its children.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,6 +14,7 @@ from safetrain._jax.traces import is_staging
 FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "import_time"])
 def test_lowers_for_cuda(name, monkeypatch):
     real_jit, modules = jax.jit, []

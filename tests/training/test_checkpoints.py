@@ -27,6 +27,7 @@ from tests.training.common import (
 )
 
 
+@pytest.mark.full
 def test_a_run_killed_during_a_save_resumes_to_the_same_result(tmp_path):
     done = python(script.__file__, tmp_path, "kill", check=False)
     assert done.returncode == -signal.SIGKILL, done.stderr

@@ -38,6 +38,7 @@ def test_parameters_pinned_to_a_device_stay_there():
     assert script.run(jax.device_put(start(), device)).params["w"].devices() == {device}
 
 
+@pytest.mark.full
 def test_two_processes_agree_with_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
