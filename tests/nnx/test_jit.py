@@ -235,6 +235,23 @@ def test_a_model_whose_lambda_refers_to_it_is_freed(mode):
     assert (theirs() is not None, ours() is not None) == (True, False)
 
 
+@in_every_mode
+def test_the_arrays_in_a_dropped_models_lambda_go_when_the_next_model_comes(mode):
+    def tables_kept(step):
+        def trial(number):
+            model, table = Net(), jnp.full(1 << 15, number, "f")
+            model.activation = lambda x: x * table.mean()
+            step(model, X), step(model, X)
+            return weakref.ref(table)
+
+        with gc_off():
+            tables = [trial(number) for number in range(4)]
+            return sum(table() is not None for table in tables)
+
+    assert tables_kept(flax.nnx.jit(forward, **mode)) == 4
+    assert tables_kept(nnx.jit(forward, **mode)) <= 1
+
+
 def test_steps_leave_no_garbage():
     model, step = Net(), nnx.jit(train)
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
