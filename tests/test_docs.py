@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+@pytest.mark.full
 @by_page
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {"__name__": "example"}

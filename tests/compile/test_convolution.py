@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from safetrain._jax.convolution import with_loop_convolutions
 from tests.probes import assert_same
 
 
+@pytest.mark.full
 @given(st.integers(1, 3), st.sampled_from([1, 2, 4]), st.booleans(), st.data())
 def test_derivatives_are_jaxs(rank, groups, channels_first, data):
     small = st.tuples(*[st.integers(1, 2)] * rank)

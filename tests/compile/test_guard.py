@@ -126,6 +126,7 @@ def test_lower_is_guarded():
         safetrain.jit(lambda x: kept.append(x)).lower(X)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "model",
     [nn.RNN(nn.GRUCell(4)), nn.remat(nn.Dense)(4), nn.MultiHeadDotProductAttention(2)],

@@ -131,6 +131,7 @@ def test_a_functions_clear_cache_frees_what_it_alone_used(options):
         assert_same(g(X, 1), f(X, 1))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_static", [False, True])
 def test_a_living_function_keeps_more_signatures_than_the_cache_has_programs(is_static):
     traces = []

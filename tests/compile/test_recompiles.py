@@ -72,6 +72,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("make", CAUSES)
 def test_it_is_given_once_with_the_users_line_the_argument_and_the_remedy(make):
     call = make()

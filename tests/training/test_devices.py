@@ -10,6 +10,7 @@ from tests.training import script
 from tests.training.common import start
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_four_devices_agree_with_one_and_keep_shardings(kind):
     mesh = jax.make_mesh((2, 2), ("model", "data"), (kind, kind), devices=jax.devices("cpu"))

@@ -51,6 +51,7 @@ def test_same_as_a_hand_loop_with_a_short_last_batch(data, options, either_step)
     assert (result.steps, type(result.history["loss"][0])) == (9, float)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "tx",
     [

@@ -95,6 +95,7 @@ def test_a_plain_stream_resumes_by_skipping(tmp_path):
     assert_identical(run(6, checkpoint_dir=tmp_path), run(6))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("table_bytes", [0, 1 << 21], ids=["host gathers", "device gathers"])
 @pytest.mark.parametrize(("size", "accumulate"), [(2, 1), (5, 1), (3, 2), (21, 1)])
 def test_many_epochs_in_a_dispatch_equal_one_step_in_each(
