@@ -3,10 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from safetrain import lax
-from safetrain._buckets import pad_to_bucket
-from safetrain._compile.cache import cache_info, clear_cache, configure_cache
-from safetrain._compile.jit import jit
 from safetrain.errors import (
     CheckpointError,
     ClosedError,
@@ -19,7 +15,10 @@ from safetrain.errors import (
 )
 
 if TYPE_CHECKING:
-    from safetrain import nnx, optax
+    from safetrain import lax, nnx, optax
+    from safetrain._buckets import pad_to_bucket
+    from safetrain._compile.cache import cache_info, clear_cache, configure_cache
+    from safetrain._compile.jit import jit
     from safetrain._inference.predictor import Predictor, inference
     from safetrain._inference.throughput import Throughput, throughput
     from safetrain._layers.repeat import Repeat
@@ -71,8 +70,12 @@ __all__ = [
     "unstack_layers",
 ]
 
-# Loaded on first use, so that an Optax user does not pay for importing Flax.
+# Loaded on first use: an Optax user does not pay for importing Flax, and under `install()` a script
+# can still set the environment that JAX reads when it is imported.
 _LAZY = {
+    "_buckets": ("pad_to_bucket",),
+    "_compile.cache": ("cache_info", "clear_cache", "configure_cache"),
+    "_compile.jit": ("jit",),
     "_inference.predictor": ("Predictor", "inference"),
     "_inference.throughput": ("Throughput", "throughput"),
     "_layers.repeat": ("Repeat",),
@@ -90,7 +93,7 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("nnx", "optax"):
+        if name in ("lax", "nnx", "optax"):
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names:

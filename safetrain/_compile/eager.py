@@ -15,7 +15,7 @@ import numpy as np
 from safetrain._compile.dispatch import run_traced
 from safetrain._compile.keys import Identity
 from safetrain._compile.table import Table
-from safetrain._jax import jaxprs
+from safetrain._jax import jaxprs, originals
 from safetrain._jax.checks import verify
 from safetrain._jax.intercept import Handler, intercept
 from safetrain._jax.settings import jit_is_disabled
@@ -73,7 +73,7 @@ def _run_unshared(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
     jitted = _unshared.get(key)
     if jitted is None:
         copies = jaxprs.map_inner_jaxprs(jaxprs.replaced, params)
-        jitted = _unshared.add(key, jax.jit(_binding(primitive, copies)), bodies)
+        jitted = _unshared.add(key, originals.jit(_binding(primitive, copies)), bodies)
     return jitted(*args)
 
 
@@ -94,7 +94,7 @@ def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
     return jax.lax.reciprocal(_power(base, np.int32(-exponent)))
 
 
-@jax.jit
+@originals.jit
 def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     """Square and multiply, so that it rounds as JAX's fixed-exponent program does."""
 

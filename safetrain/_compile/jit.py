@@ -26,13 +26,14 @@ from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
+from safetrain._jax import originals
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
-_JAX_PARAMETERS = inspect.signature(jax.jit).parameters
+_JAX_PARAMETERS = inspect.signature(originals.jit).parameters
 _NOT_GIVEN: Any = object()
 
 
@@ -82,7 +83,7 @@ class Jitted(Generic[P, R_co]):
 
     def _set_up(self, fun: Callable[P, R_co], options: dict[str, Any]) -> tuple[Dispatching, Any]:
         """The dispatcher, and JAX's function, whose names we take."""
-        named: Any = jax.jit(fun, **options)  # Refuses bad options now, in JAX's words.
+        named: Any = originals.jit(fun, **options)  # Refuses bad options now, in JAX's words.
         policy = Policy(options, like_jax=True, recompiles=Recompiles(named.__qualname__))
         kind = StaticDispatcher if has_statics(options) else Dispatcher
         return kind(policy, EscapeGuard()), named
@@ -181,7 +182,7 @@ def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
     return Jitted(fun, options)
 
 
-vars(jit)["__signature__"] = inspect.signature(jax.jit)
+vars(jit)["__signature__"] = inspect.signature(originals.jit)
 
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import weakref
 from typing import Any
 
-import jax
 from jax.extend.core import Jaxpr
 
 from safetrain._compile.convention import Convention
 from safetrain._compile.lifting import Lifted
 from safetrain._compile.numbers import Pattern
 from safetrain._compile.signature import Miss, Signature, settings, signature_of
+from safetrain._jax import originals
 from safetrain._jax.jaxprs import all_equations
 
 # XLA does not tell what an executable takes on the host. These fit the growth of RSS on the CPU,
@@ -45,7 +45,7 @@ class Program:
             return convention.out_tree.unflatten(lifted(*args[:first], *leaves))
 
         run.__name__ = run.__qualname__ = name
-        self.jitted = jax.jit(run, **convention.options)
+        self.jitted = originals.jit(run, **convention.options)
         self.jaxpr, self.pattern = jaxpr, pattern
         self.nbytes = _BYTES_AT_LEAST + _BYTES_AN_EQUATION * sum(1 for _ in all_equations(jaxpr))
         self.watchers: list[weakref.ref[Jaxpr]] = []

@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 from safetrain._compile.fingerprint import Fingerprint, captures_arrays, fingerprint
 from safetrain._compile.signature import Args, Kwargs, Miss, is_builtin
 from safetrain._guard.wrapping import named_like
-from safetrain._jax import jaxprs
+from safetrain._jax import jaxprs, originals
 from safetrain._jax.checks import verify
 from safetrain._jax.intercept import intercept
 from safetrain._jax.settings import jit_is_disabled
@@ -39,7 +39,7 @@ def jit_once(fn: Callable[..., Any], options: Mapping[str, Any]) -> jax.stages.W
         )
 
     name = once.__name__
-    jitted = jax.jit(once, **options)
+    jitted = originals.jit(once, **options)
     del vars(once)["__wrapped__"]  # JAX has read the signature and the source line.
     return jitted
 

@@ -17,6 +17,7 @@ from safetrain._compile.table import Table
 from safetrain._guard.guard import EscapeGuard
 from safetrain._guard.holders import Arguments
 from safetrain._guard.wrapping import named_like
+from safetrain._jax import originals
 from safetrain._jax.settings import jit_is_disabled
 from safetrain.errors import InvalidArgumentError
 
@@ -106,7 +107,7 @@ class StaticDispatcher:
             places.extend(place for place, x in given if not isinstance(x, jax.core.Tracer))
 
         options = {k: v for k, v in self._policy.options.items() if k.startswith("static_")}
-        jax.jit(probe, **options).trace(*[0] * len(args), **dict.fromkeys(kwargs, 0))
+        originals.jit(probe, **options).trace(*[0] * len(args), **dict.fromkeys(kwargs, 0))
         return places
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from safetrain._jax import jaxprs, rules, settings, stages, traces
+from safetrain._jax import jaxprs, originals, rules, settings, stages, traces
 from safetrain._jax.assumptions import assuming
 from safetrain._jax.intercept import intercept, untransformed
 
@@ -77,14 +77,14 @@ def _interception() -> None:
 
 def _traced_functions() -> None:
     def outer(captured: Any) -> None:
-        inner = jax.jit(lambda x, y: jax.lax.add(captured, y), donate_argnums=1)
+        inner = originals.jit(lambda x, y: jax.lax.add(captured, y), donate_argnums=1)
         traced = inner.trace(_X, _X)
         _expect([*map(id, jaxprs.captured_tracers(traced))], [id(captured)])
         _expect(jaxprs.donated_leaves(traced), (False, True))
 
     jax.make_jaxpr(outer)(_X)
     table = np.ones(2, np.float32)
-    closed = jax.make_jaxpr(jax.jit(lambda x: jax.lax.add(x, table)))(_X)
+    closed = jax.make_jaxpr(originals.jit(lambda x: jax.lax.add(x, table)))(_X)
     inner = jaxprs.inlinable_jaxpr(closed.eqns[0].primitive, closed.eqns[0].params)
     jaxpr, consts = jaxprs.consts_as_arguments(inner or closed)
     _expect((inner is None, len(jaxpr.invars) - len(consts)), (False, 1))
@@ -93,7 +93,7 @@ def _traced_functions() -> None:
 def _shardings() -> None:
     sharding = jax.NamedSharding(jax.sharding.AbstractMesh((1,), ("x",)), jax.P("x"))
     given: dict[str, Any] = {"in_shardings": (None, [sharding]), "out_shardings": {"y": None}}
-    _expect(stages.shardings_of(jax.jit(lambda x, y: None, **given)), given)
+    _expect(stages.shardings_of(originals.jit(lambda x, y: None, **given)), given)
 
 
 def _settings() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from safetrain._jax import jaxprs, rules
+from safetrain._jax import jaxprs, originals, rules
 
 _CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
 _KNOWN = _CALLS | {"jit", "scan", "while", "cond", "remat2", "shard_map"}
@@ -63,7 +63,7 @@ def _plain_params() -> dict[str, Any]:
     """The parameters of a `jit` and of a `scan` that take one scalar. Their types are private."""
 
     def both(x: Any) -> Any:
-        return jax.jit(lambda x: -x)(x), jax.lax.scan(lambda c, _: (-c, None), x, length=2)
+        return originals.jit(lambda x: -x)(x), jax.lax.scan(lambda c, _: (-c, None), x, length=2)
 
     with jax.core.eval_context():
         call, *_, loop = jax.make_jaxpr(both)(0.0).eqns

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from safetrain._jax import originals
+
 # These change what JAX reports, and not what it compiles. Any other setting may.
 _DIAGNOSTICS = (
     "jax_array_garbage_collection_guard",
@@ -28,7 +30,7 @@ class _Token:
 
 # JAX traces this once for each combination of x64, precision, mesh, named axes and the rest, and
 # again after its caches are cleared. So the result changes exactly when JAX would trace again.
-_token = jax.jit(lambda: _Token())
+_token = originals.jit(lambda: _Token())
 
 
 def trace_settings() -> Hashable:

@@ -13,14 +13,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from flax import nnx
 
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.jit import given_options
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.traces import is_staging
-from safetrain._nnx.internals import replace_jax_jit
+from safetrain._nnx.internals import flax_jit, replace_jax_jit
 from safetrain._nnx.reader import Reader, Unreadable, survey
 
 _current: contextvars.ContextVar["Call"] = contextvars.ContextVar("nnx_call")
@@ -44,13 +43,13 @@ class Bridge:
 
         with contextlib.suppress(TypeError, ValueError):  # A builtin without a signature.
             vars(stand_in)["__signature__"] = inspect.signature(fun)
-        self.wrapper: Any = nnx.jit(stand_in, **options)
+        self.wrapper: Any = flax_jit(stand_in, **options)
         self.pure, shardings = replace_jax_jit(self.wrapper, _InPlaceOfJit())
         self.options = {k: v for k, v in options.items() if not k.startswith("graph")}
         if any(name.endswith("_shardings") for name in options):
             self.options = given_options(self.options | shardings)
         self.updates_graph = options["graph"] and options["graph_updates"]
-        self.as_upstream: Callable[..., Any] = functools.partial(nnx.jit, **options)
+        self.as_upstream: Callable[..., Any] = functools.partial(flax_jit, **options)
 
 
 class _InPlaceOfJit:

@@ -12,6 +12,7 @@ from flax import nnx
 
 from safetrain._jax.stages import shardings_of
 
+flax_jit: Any = nnx.jit  # As it is before `install()` rebinds the name.
 value_and_metadata = operator.attrgetter("_raw_value", "_var_metadata")
 # `set_raw_value` checks the trace level twice, which takes as long as all the rest of a step.
 set_value: Callable[[nnx.Variable[Any], Any], None] = getattr(
@@ -48,7 +49,7 @@ def flax_is_as_assumed() -> bool:
         with jax.core.eval_context():
             variable = nnx.Variable(np.zeros(()), hijax=False, ref=False, note=1)
             set_value(variable, value := np.ones(()))
-            wrapper = nnx.jit(lambda variable: "result", graph=True, graph_updates=True)
+            wrapper = flax_jit(lambda variable: "result", graph=True, graph_updates=True)
             pure, _ = replace_jax_jit(wrapper, unjitted)
             raw, metadata = value_and_metadata(variable)
             is_read = raw is value and metadata == variable.get_metadata()

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from flax import nnx
 
 from safetrain._compile.dispatch import Dispatching
@@ -17,12 +16,13 @@ from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
+from safetrain._jax import originals
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._nnx.bridge import Bridge
 from safetrain._nnx.dispatch import GraphDispatcher, StaticModule
-from safetrain._nnx.internals import FLAX_CHANGED, flax_is_as_assumed
+from safetrain._nnx.internals import FLAX_CHANGED, flax_is_as_assumed, flax_jit
 
-_SIGNATURE = inspect.signature(nnx.jit)
+_SIGNATURE = inspect.signature(flax_jit)
 _NOT_GIVEN = _SIGNATURE.parameters["fun"].default
 
 
@@ -57,7 +57,7 @@ class NnxJitted(Jitted[..., Any]):
     __slots__ = ()
 
     def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
-        bridge, named = Bridge(fun, options), jax.jit(fun)
+        bridge, named = Bridge(fun, options), originals.jit(fun)
         recompiles = Recompiles(getattr(named, "__qualname__", ""))
         policy = Policy(bridge.options, like_jax=True, hides_nodes=True, recompiles=recompiles)
         if has_statics(options):
@@ -76,7 +76,7 @@ class NnxJitted(Jitted[..., Any]):
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the result."""
         fun, options, _ = self._arguments()
-        return nnx.jit(fun, **options).eval_shape(*args, **kwargs)
+        return flax_jit(fun, **options).eval_shape(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         # Not a method: Flax's transformations refuse those of modules.
@@ -114,7 +114,7 @@ def jit(fun: Any = _NOT_GIVEN, **options: Any) -> Any:
         logging.getLogger("safetrain").warning(FLAX_CHANGED)
     elif not _is_method_of_module(fun):  # Which Flax refuses.
         return NnxJitted(fun, options)
-    return nnx.jit(fun, **options)
+    return flax_jit(fun, **options)
 
 
 vars(jit)["__signature__"] = _SIGNATURE

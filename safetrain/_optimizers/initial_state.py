@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from safetrain._jax import originals
 from safetrain._jax.traces import is_staging
 
 
@@ -49,7 +50,7 @@ def replicate(array: jax.Array, sharding: Any) -> jax.Array:
     """`array` on every device of `sharding`, which may span several processes."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
-    return jax.jit(_identity, out_shardings=sharding)(array)
+    return originals.jit(_identity, out_shardings=sharding)(array)
 
 
 def _identity(x: Any) -> Any:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from optax import chain, scale_by_learning_rate  # Before `install()` rebinds them.
 
 from safetrain._optimizers.parts import library
 from safetrain._optimizers.rectification import Decay, rectification
@@ -141,9 +142,9 @@ def radam(
         >>> round(float(updates), 4)
         -1.0
     """
-    return optax.chain(
+    return chain(
         library[scale_by_radam](b1, b2, eps, eps_root, threshold, nesterov=nesterov),
-        optax.scale_by_learning_rate(learning_rate),
+        scale_by_learning_rate(learning_rate),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from safetrain._jax import originals
 from safetrain._training.carried import all_finite
 from safetrain._training.device_state import DeviceState
 from safetrain._training.history import Progress
@@ -15,7 +16,7 @@ from safetrain._training.result import FitResult
 
 HostArrays = dict[Name, np.ndarray]
 
-_all_finite = jax.jit(all_finite)
+_all_finite = originals.jit(all_finite)
 _log = logging.getLogger("safetrain.fit")
 
 
