@@ -7,10 +7,12 @@ from safetrain.errors import (
     CheckpointError,
     ClosedError,
     InvalidArgumentError,
+    LateInstallWarning,
     NonFiniteLossError,
     RecompileWarning,
     SafetrainError,
     TracerEscapeError,
+    TracerEscapeWarning,
     UnsupportedJaxError,
 )
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from safetrain._compile.jit import jit
     from safetrain._inference.predictor import Predictor, inference
     from safetrain._inference.throughput import Throughput, throughput
+    from safetrain._install.rebinding import install, uninstall
     from safetrain._layers.repeat import Repeat
     from safetrain._layers.sequential import Sequential
     from safetrain._layers.stacking import stack_layers, unstack_layers
@@ -39,6 +42,7 @@ __all__ = [
     "ClosedError",
     "FitResult",
     "InvalidArgumentError",
+    "LateInstallWarning",
     "NonFiniteLossError",
     "Predictor",
     "RecompileWarning",
@@ -48,6 +52,7 @@ __all__ = [
     "StepState",
     "Throughput",
     "TracerEscapeError",
+    "TracerEscapeWarning",
     "TrainState",
     "UnsupportedJaxError",
     "cache_info",
@@ -56,6 +61,7 @@ __all__ = [
     "configure_cache",
     "fit",
     "inference",
+    "install",
     "jit",
     "lax",
     "load_checkpoint",
@@ -67,6 +73,7 @@ __all__ = [
     "stack_layers",
     "throughput",
     "train_step",
+    "uninstall",
     "unstack_layers",
 ]
 
@@ -78,6 +85,8 @@ _LAZY = {
     "_compile.jit": ("jit",),
     "_inference.predictor": ("Predictor", "inference"),
     "_inference.throughput": ("Throughput", "throughput"),
+    "_install.notebook": ("load_ipython_extension", "unload_ipython_extension"),
+    "_install.rebinding": ("install", "uninstall"),
     "_layers.repeat": ("Repeat",),
     "_layers.sequential": ("Sequential",),
     "_layers.stacking": ("stack_layers", "unstack_layers"),

@@ -113,6 +113,34 @@ class NonFiniteLossError(SafetrainError, FloatingPointError):
         self.last_good = last_good
 
 
+class TracerEscapeWarning(UserWarning):
+    """Under `install()`, your code stored a tracer where it outlives its trace.
+
+    Examples:
+        >>> import warnings, jax, safetrain
+        >>> outputs = []
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     safetrain.install()
+        ...     jax.jit(lambda x: outputs.append(x * 2))(1.0)
+        >>> caught[-1].category.__name__
+        'TracerEscapeWarning'
+        >>> outputs.clear(); safetrain.uninstall()
+    """
+
+
+class LateInstallWarning(UserWarning):
+    """`install()` came after a module had taken one of upstream's functions, which it keeps.
+
+    Examples:
+        >>> import warnings, safetrain, jax.experimental.ode
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     safetrain.install()
+        >>> "jax.experimental.ode" in str(caught[0].message)
+        True
+        >>> safetrain.uninstall()
+    """
+
+
 class RecompileWarning(UserWarning):
     """A function keeps compiling. It is given once, with the argument that changes and the remedy.
 

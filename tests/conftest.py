@@ -27,6 +27,11 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow tests too")
+    parser.addoption(
+        "--installed",
+        action="store_true",
+        help="in tests/differential, compare upstream with itself under safetrain.install()",
+    )
 
 
 def pytest_collection_modifyitems(config, items):

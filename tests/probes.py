@@ -5,12 +5,15 @@ import gc
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import chex
 import jax
 import jax.extend
 import numpy as np
+
+import safetrain
 
 ROOT = Path(__file__).parent.parent
 _compiles = []
@@ -37,6 +40,17 @@ def no_compiles():
     with compiles() as names:
         yield
     assert not names, f"compiled {names}"
+
+
+@contextlib.contextmanager
+def installed(**options):
+    """Other tests have imported libraries by now, for which it comes too late."""
+    with warnings.catch_warnings(action="ignore", category=safetrain.LateInstallWarning):
+        safetrain.install(**options)
+    try:
+        yield
+    finally:
+        safetrain.uninstall()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import types
 from pathlib import Path
 from typing import Any
 
@@ -22,31 +21,15 @@ import pytest
 import safetrain.optax  # noqa: F401 (fills `counterparts`)
 from safetrain._optimizers import wrappers
 from safetrain._optimizers.namespace import counterparts
+from tools import views
 
 _REDIRECT = "from tools.optax_tests import redirect; redirect(globals())"
 _calls = [0]
 _tally: collections.Counter[str] = collections.Counter()
 
 
-class _View:
-    def __init__(self, module: types.ModuleType) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return _ours(getattr(self._module, name))
-
-    def __dir__(self) -> list[str]:
-        return dir(self._module)
-
-
-def _ours(value: Any) -> Any:
-    if isinstance(value, types.ModuleType):
-        return _View(value) if value.__name__.partition(".")[0] == "optax" else value
-    return counterparts.get(id(value), value)
-
-
 def redirect(namespace: dict[str, Any]) -> None:
-    namespace.update({name: _ours(value) for name, value in namespace.items()})
+    views.redirect(namespace, counterparts)
 
 
 def _counted(fn: Any) -> Any:

@@ -262,14 +262,9 @@ def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:
             raise error from None
 
 
-def run_traced(fn: Call, *args: Any, only_if_shared: bool = False) -> Any:
-    """Trace `fn(*args)` anew, and run it by the cache's program or by one that goes afterwards.
-
-    With `only_if_shared`, return `NotImplemented` rather than compile a program for one use.
-    """
+def run_traced(fn: Call, *args: Any) -> Any:
+    """Trace `fn(*args)` anew, and run it by the cache's program or by one that goes afterwards."""
     signature, leaves = signature_of(args, {})
     once = Specialization(Staged(fn, args), signature, Policy())
-    if only_if_shared and not once.is_shared:
-        return NotImplemented
     call = once.choose(leaves) or miss
     return call(*args) if once.call_on_leaves is None else once.call_on_leaves(*leaves)

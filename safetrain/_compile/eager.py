@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safetrain._compile.dispatch import run_traced
+from safetrain._compile import recompiles
+from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.keys import Identity
+from safetrain._compile.specialization import Policy
 from safetrain._compile.table import Table
 from safetrain._jax import jaxprs, originals
 from safetrain._jax.checks import verify
@@ -23,7 +25,9 @@ from safetrain._jax.settings import jit_is_disabled
 T = TypeVar("T")
 
 _FIXED_EXPONENTS = range(-4, 5)
-_unshared: Table[jax.stages.Wrapped] = Table(256)
+_POLICY = Policy(saves="un-jitted control flow")
+_by_bodies: Table[Dispatcher] = Table(256)
+_highest_exponent = 4
 
 
 def run_eagerly(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -50,31 +54,20 @@ def run_eagerly_and_tell(fn: Callable[[], T]) -> tuple[T, bool]:
 
 
 def _control_flow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
-    results = run_traced(_binding(primitive, params), *args, only_if_shared=True)
-    return _run_unshared(primitive, args, params) if results is NotImplemented else results
+    """By a program that goes with the user's functions, or is shared. JAX would keep its own.
 
-
-def _binding(primitive: Any, params: dict[str, Any]) -> Callable[..., Any]:
-    def bind(*args: Any) -> Any:
-        return primitive.bind(*args, **params)
-
-    bind.__name__ = primitive.name
-    return bind
-
-
-def _run_unshared(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
-    """By a program that goes with the user's functions. JAX would keep its own for good.
-
-    While those live, JAX gives the same jaxprs for them. So the program is made of copies.
+    While those functions live, JAX gives the same jaxprs for them. So what we keep holds copies.
     """
     bodies = jaxprs.inner_jaxprs(params)
     others = jaxprs.map_inner_jaxprs(lambda _: None, params)  # type: ignore[arg-type, return-value]
     key: Hashable = primitive, *map(Identity, bodies), *others.items()
-    jitted = _unshared.get(key)
-    if jitted is None:
-        copies = jaxprs.map_inner_jaxprs(jaxprs.replaced, params)
-        jitted = _unshared.add(key, originals.jit(_binding(primitive, copies)), bodies)
-    return jitted(*args)
+    dispatcher = _by_bodies.get(key) or _by_bodies.add(key, Dispatcher(_POLICY), bodies)
+
+    def bind(*args: Any) -> Any:
+        return primitive.bind(*args, **jaxprs.map_inner_jaxprs(jaxprs.replaced, params))
+
+    bind.__name__ = primitive.name
+    return dispatcher.bind(bind)(*args)
 
 
 def _remat(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
@@ -83,10 +76,14 @@ def _remat(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
 
 
 def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
+    global _highest_exponent
     (base,), exponent = args, params["y"]
     ordinary_maths = exponent in _FIXED_EXPONENTS and np.ndim(base) > 0
     if ordinary_maths or abs(exponent) >= 2**31:
         return NotImplemented
+    if exponent > _highest_exponent:  # JAX would not have met it before.
+        _highest_exponent = exponent
+        recompiles.saved["powers of a step count"] += 1
     if exponent >= 0:
         return _power(base, np.int32(exponent))
     if not jnp.issubdtype(jax.typeof(base).dtype, jnp.inexact):

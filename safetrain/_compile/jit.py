@@ -84,9 +84,11 @@ class Jitted(Generic[P, R_co]):
     def _set_up(self, fun: Callable[P, R_co], options: dict[str, Any]) -> tuple[Dispatching, Any]:
         """The dispatcher, and JAX's function, whose names we take."""
         named: Any = originals.jit(fun, **options)  # Refuses bad options now, in JAX's words.
-        policy = Policy(options, like_jax=True, recompiles=Recompiles(named.__qualname__))
         kind = StaticDispatcher if has_statics(options) else Dispatcher
-        return kind(policy, EscapeGuard()), named
+        return kind(*self._policy_and_guard(options, named.__qualname__)), named
+
+    def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
+        return Policy(options, like_jax=True, recompiles=Recompiles(name)), EscapeGuard()
 
     if TYPE_CHECKING:
 

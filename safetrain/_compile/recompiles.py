@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
@@ -33,6 +33,9 @@ class _Count(threading.local):
 count = _Count()
 """`count.programs` is how many programs this thread has had to make."""
 
+saved: collections.Counter[str] = collections.Counter()
+"""How many compiles upstream would have made in this process and we did not, by their kind."""
+
 
 def count_one() -> None:
     count.programs += 1
@@ -53,8 +56,14 @@ def users_line() -> tuple[str, int]:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
 
 
+class Listener(Protocol):
+    """Is told of the calls of a function that have to compile."""
+
+    def note(self, fn: Any, args: Any, kwargs: Any, statics: Mapping[str, Any] = {}) -> None: ...
+
+
 class Recompiles:
-    """The compiles of one function. It keeps descriptions of their arguments, and no argument.
+    """The compiles of one function.
 
     Args:
         arguments: Takes a call's function, `args` and `kwargs` to what the user passed, by name.
@@ -62,10 +71,7 @@ class Recompiles:
 
     def __init__(self, name: str, arguments: Callable[..., dict[str, Any]] = by_name) -> None:
         self._name, self._arguments = name, arguments
-        self._count = 0
-        self._last: dict[tuple[str, str], str] = {}
-        self._changes: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._examples: dict[tuple[str, str], tuple[str, str]] = {}
+        self._count, self._changes = 0, Changes()
 
     def note(self, fn: Any, args: Any, kwargs: Any, statics: Mapping[str, Any] = {}) -> None:
         """A call with these arguments has had to compile."""
@@ -73,20 +79,33 @@ class Recompiles:
         # Most functions compile once or twice, and need not pay for a description.
         if not _TOO_MANY // 2 <= self._count <= _TOO_MANY:
             return
-        now = _describe(self._arguments(fn, args, kwargs))
+        self._changes.add(self._arguments(fn, args, kwargs), statics)
+        if self._count == _TOO_MANY:
+            line, level = users_line()
+            cause, self._changes = self._changes.cause(), Changes()
+            message = f"{self._name} has compiled {_TOO_MANY} times, now at {line}. {cause}"
+            warnings.warn(message, RecompileWarning, level)
+
+
+class Changes:
+    """What differs from call to call. It keeps descriptions of arguments, and no argument."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, str], str] = {}
+        self._changes: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._examples: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def add(self, arguments: dict[str, Any], statics: Mapping[str, Any]) -> None:
+        now = _describe(arguments)
         now.update({(name, "static"): _shown(value) for name, value in statics.items()})
         for what, text in now.items():
             if self._last.get(what, text) != text:
                 self._changes[what] += 1
                 self._examples[what] = self._last[what], text
         self._last = now
-        if self._count == _TOO_MANY:
-            line, level = users_line()
-            message = f"{self._name} has compiled {_TOO_MANY} times, now at {line}. {self._cause()}"
-            self._last, self._examples = {}, {}
-            warnings.warn(message, RecompileWarning, level)
 
-    def _cause(self) -> str:
+    def cause(self) -> str:
+        """What changes most, and its remedy."""
         if not self._changes:
             return (
                 "Its arrays keep their shapes. Unless its cache keeps being cleared, what changes "

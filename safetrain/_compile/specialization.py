@@ -18,7 +18,7 @@ from safetrain._compile.fingerprint import Fingerprint, fingerprint
 from safetrain._compile.lifting import with_literals
 from safetrain._compile.numbers import CALLBACK, Values
 from safetrain._compile.programs import Program
-from safetrain._compile.recompiles import Recompiles
+from safetrain._compile.recompiles import Listener
 from safetrain._compile.signature import Miss, Signature, is_builtin
 from safetrain._compile.staging import Staged
 from safetrain._compile.static_fields import StaticObjects
@@ -44,6 +44,9 @@ class Policy:
         like_unjitted: Stand in for un-jitted code, whose divisions of scalars are exact.
         hides_nodes: Its arguments have large static fields, which JAX must never get to keep.
         recompiles: Is told of each call that has to compile.
+        retraces_like_jax: Reuse a trace whenever upstream would, even where that keeps a static
+            argument alive, or misses a change made to one in place.
+        saves: Upstream compiles each of its traces. One that we do not is counted under this name.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -52,7 +55,9 @@ class Policy:
     owns: bool = True
     like_unjitted: bool = False
     hides_nodes: bool = False
-    recompiles: Recompiles | None = None
+    recompiles: Listener | None = None
+    retraces_like_jax: bool = False
+    saves: str | None = None
 
 
 def miss(*args: Any, **kwargs: Any) -> Any:
@@ -75,8 +80,8 @@ class Specialization:
             this one's place, since the function may by then compute something else.
         captured: The arrays that the function closed over, or our copies of them.
         trees: The structures of its arguments and result. Nothing else of ours holds them.
-        is_shared: Its program is the cache's.
-        lacks_user_code: That has none of the trace's rules and callbacks, so it is for plain calls.
+        lacks_user_code: Its program has none of the trace's rules and callbacks, so it is for
+            plain calls.
         uses_jax: Calls go to JAX's own function, and not to a program of ours.
         part: The program for calls inside another's trace. It has all its literals, so that the
             enclosing program does not depend on what ran before.
@@ -120,7 +125,7 @@ class Specialization:
         if found is not None and found.has_user_code and not (policy.like_jax or untransformed()):
             found = None
         self._jaxpr: Jaxpr | None = staged.jaxpr  # These two, until it has a program to run.
-        self._fingerprint, self.is_shared = found, found is not None
+        self._fingerprint = found
         self.lacks_user_code = found is not None and found.has_user_code
         self.uses_jax = False
         if policy.like_jax and found is None:
@@ -232,7 +237,10 @@ class Specialization:
             if not policy.owns:
                 cache.keep(program, came_back=False)
         else:
+            made = recompiles.count.programs
             program = cache.to_run(jaxpr, found, self._convention, self._name, policy.holder)
+            if policy.saves is not None and recompiles.count.programs == made:
+                recompiles.saved[policy.saves] += 1
             self._take_values(program, found)
         self._get_program = (lambda: program) if policy.owns else weakref.ref(program)
         self._jaxpr = self._fingerprint = None

@@ -77,7 +77,10 @@ class StaticDispatcher:
         key: tuple[Any, ...] = form
         try:
             for value in statics.values():
-                key += (type(value), value) if type(value) in _ATOMS else (_key(value, owners),)
+                if type(value) in _ATOMS:
+                    key += type(value), value
+                else:
+                    key += (_key(value, owners, self._policy.retraces_like_jax),)
         except TypeError as error:
             raise InvalidArgumentError(
                 f"Non-hashable static arguments are not supported: {_names(fn, statics)} must be "
@@ -141,8 +144,12 @@ def _names(fn: Call, statics: dict[Place, Any]) -> str:
     return " and ".join(f"`{name}`" for name in _by_name(fn, statics))
 
 
-def _key(value: Any, owners: list[Any]) -> Hashable:
-    """The key of `value`. Appends to `owners` each object whose death ends the key's use."""
+def _key(value: Any, owners: list[Any], keeps_equals: bool) -> Hashable:
+    """The key of `value`. Appends to `owners` each object whose death ends the key's use.
+
+    Args:
+        keeps_equals: Keep any object with an `==` of its own, so that an equal one finds its trace.
+    """
     kind: Any = type(value)
     if kind in _ATOMS:
         return kind, value
@@ -150,13 +157,13 @@ def _key(value: Any, owners: list[Any]) -> Hashable:
     digest = hash(value)
     if kind.__eq__ is not object.__eq__:
         try:
-            parts = _parts_key(value, owners)
+            parts = _parts_key(value, owners, keeps_equals)
         except (TypeError, RecursionError):  # Its own hash leaves out a part that has none.
             parts = None
         if parts is not None:
             return kind, digest, parts
         is_a_value = kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib")
-        if is_a_value or _holds_only_plain_data(value):
+        if is_a_value or keeps_equals or _holds_only_plain_data(value):
             return kind, digest, value
     if not kind.__weakrefoffset__:
         return kind, digest, value
@@ -164,18 +171,18 @@ def _key(value: Any, owners: list[Any]) -> Hashable:
     return kind, digest, weakref.ref(value)
 
 
-def _parts_key(value: Any, owners: list[Any]) -> Hashable | None:
+def _parts_key(value: Any, owners: list[Any], keeps_equals: bool) -> Hashable | None:
     """Take a container apart, so that an equal one built for each call still hits."""
     kind: Any = type(value)
     if kind.__eq__ is tuple.__eq__:
-        return tuple([_key(item, owners) for item in value])
+        return tuple([_key(item, owners, keeps_equals) for item in value])
     if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
         owners.append(value.__self__)
-        return Identity(value.__self__), _key(value.__func__, owners)
+        return Identity(value.__self__), _key(value.__func__, owners, keeps_equals)
     if (fields := compared_fields(value)) is not None:
-        return tuple([_key(field, owners) for field in fields])
+        return tuple([_key(field, owners, keeps_equals) for field in fields])
     if kind.__name__ == "FrozenDict":
-        return frozenset((name, _key(item, owners)) for name, item in value.items())
+        return frozenset((name, _key(item, owners, keeps_equals)) for name, item in value.items())
     return None
 
 

@@ -45,6 +45,40 @@ class EscapedTracerUsedError(TracerEscapeError, jax.errors.UnexpectedTracerError
         Exception.__init__(self, message)
 
 
+class Watch:
+    """Follows the traces of one function.
+
+    Args:
+        around: Makes a context for it to run in.
+
+    Attributes:
+        function: To be traced in its place.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        traces = self._traces = list[Callable[[], Any]]()
+
+        @named_like(fn)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            traces.append(weakref.ref(current_trace()))
+            with around():
+                return fn(*args, **kwargs)
+
+        self.function, self._promotions = watched, _promotions()
+
+    def has_survivors(self) -> bool:
+        """Whether a tracer has outlived one of them. It may be JAX that holds it."""
+        checks = (functools.partial(_has_tracers, ref, self._promotions) for ref in self._traces)
+        return any(map(_survives, checks))
+
+    def made(self, tracer: Any) -> bool:
+        return any(_descends_from(ref, tracer) for ref in self._traces)
+
+
 class EscapeGuard:
     """Guards the traces of one function, and repeats its complaint while the tracer is held."""
 
@@ -57,26 +91,14 @@ class EscapeGuard:
         Raises:
             TracerEscapeError: A tracer outlived the trace, or `fn` used one that had.
         """
-        if self._escaped is not None:
-            tracer, error = self._escaped
-            if _survives(lambda: tracer() is not None):
-                raise type(error)(*error.args)
-        traces: list[Callable[[], Any]] = []
-
-        @named_like(fn)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            traces.append(weakref.ref(current_trace()))
-            with _guarded(True):
-                return fn(*args, **kwargs)
-
-        promotions = _promotions()
+        self.complain_again()
+        watch = Watch(fn, lambda: _guarded(True))
         try:
-            result = trace(watched)
+            result = trace(watch.function)
         except jax.errors.UnexpectedTracerError as error:
             self.explain(fn, error)
-        for ref in traces:
-            if _survives(functools.partial(_has_tracers, ref, promotions)):
-                self._reject(fn, functools.partial(_descends_from, ref), TracerEscapeError)
+        if watch.has_survivors():
+            self._reject(fn, watch.made, TracerEscapeError)
         return result
 
     def explain(
@@ -93,12 +115,29 @@ class EscapeGuard:
     def _reject(
         self, fn: Callable[..., Any], wanted: Callable[[Any], bool], kind: type[TracerEscapeError]
     ) -> None:
-        found = find_holder(wanted, getattr(fn, "static_arguments", None), fn)
-        if found is not None:
-            message = _message(fn, found[1], _origin(found[0]))
-            self._escaped = weakref.ref(found[0]), kind(message)
-            del found
-            raise kind(message) from None
+        if found := find_escape(fn, lambda chain: wanted(chain[-1])):
+            self.complain(*found, kind)
+
+    def complain(
+        self, tracer: Callable[[], Any], message: str, kind: type[TracerEscapeError]
+    ) -> NoReturn:
+        self._escaped = tracer, kind(message)
+        raise kind(message) from None
+
+    def complain_again(self) -> None:
+        """If the tracer of the last complaint is still held."""
+        if self._escaped is not None:
+            tracer, error = self._escaped
+            if _survives(lambda: tracer() is not None):
+                raise type(error)(*error.args)
+
+
+def find_escape(
+    fn: Callable[..., Any], wanted: Callable[[list[Any]], bool]
+) -> tuple[Callable[[], Any], str] | None:
+    """A weak reference to a tracer that `find_holder` finds, and what to tell the user."""
+    found = find_holder(wanted, getattr(fn, "static_arguments", None), fn)
+    return found and (weakref.ref(found[0]), _message(fn, found[1], _origin(found[0])))
 
 
 def _survives(exists: Callable[[], bool]) -> bool:

@@ -16,10 +16,13 @@ _CLOSED = (*JAXPR_TYPES, jax.core.Trace, types.FrameType)
 _MEMO = "_lru_cache_wrapper"
 
 
-def find_holder(wanted: Callable[[Any], bool], *roots: Any) -> tuple[Any, str] | None:
+def find_holder(wanted: Callable[[list[Any]], bool], *roots: Any) -> tuple[Any, str] | None:
     """A wanted tracer that `roots` or any module can reach, and a description of its holder.
 
     JAX's own references do not count: derivative rules and caches hold tracers for good reasons.
+
+    Args:
+        wanted: Is given the chain of objects from a root to a tracer.
     """
     modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
     parents: dict[int, Any] = {id(sys.modules): None}
@@ -39,11 +42,11 @@ def find_holder(wanted: Callable[[Any], bool], *roots: Any) -> tuple[Any, str] |
                 kind = type(child)
                 if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
                     continue
-                parents[id(child)] = holder
                 if not issubclass(kind, jax.core.Tracer):
+                    parents[id(child)] = holder
                     queue.append(child)
-                elif wanted(child):
-                    return child, _describe([*_ancestry(child, parents)][::-1], namespaces)
+                elif wanted(chain := [child, *_ancestry(holder, parents)][::-1]):
+                    return child, _describe(chain, namespaces)
     return None
 
 

@@ -87,6 +87,8 @@ class GraphDispatcher:
         self._new_dispatcher = functools.partial(
             Dispatcher, policy, guard, traced=self._traced, weak_statics=weak_statics
         )
+        # With one for all graphs, only JAX's comparison says when to trace.
+        self._only = self._new_dispatcher() if policy.retraces_like_jax else None
         self._graphs: tuple[_Graph, ...] = ()  # The latest is first.
         self._unreadable: dict[Hashable, Dispatcher] = {}  # By the types of the arguments.
         cache.register_user(self)
@@ -94,10 +96,12 @@ class GraphDispatcher:
     def clear(self) -> None:
         self._graphs, self._unreadable = (), {}
         self._traced.clear()
+        if self._only is not None:
+            self._only.clear()
 
     def specializations(self) -> list[Specialization]:
         dispatchers = *(graph.dispatcher for graph in self._graphs), *self._unreadable.values()
-        return [each for one in dispatchers for each in one.specializations()]
+        return [each for one in dict.fromkeys(dispatchers) for each in one.specializations()]
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -174,7 +178,7 @@ class GraphDispatcher:
             raise StaticModule
         if self._graphs and self._graphs[0].statics.objects.is_heavy:
             gc.collect()  # Device memory does not prompt the collector to free a dropped model.
-        dispatcher = self._new_dispatcher()
+        dispatcher = self._only or self._new_dispatcher()
 
         def on_survey(found: tuple[Reader, Sequence[Any]] | None) -> None:
             # The function saw a copy of the arguments. The reader must fit the originals too.

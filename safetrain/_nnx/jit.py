@@ -1,6 +1,7 @@
 """`safetrain.nnx.jit`."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import logging
@@ -11,7 +12,6 @@ from flax import nnx
 
 from safetrain._compile.dispatch import Dispatching
 from safetrain._compile.jit import Jitted, given_options, has_statics
-from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
@@ -29,8 +29,8 @@ _NOT_GIVEN = _SIGNATURE.parameters["fun"].default
 class _StaticDispatcher(StaticDispatcher):
     """Flax looks into static arguments too, and we hide them. Where that matters, it takes over."""
 
-    def __init__(self, bridge: Bridge, policy: Policy) -> None:
-        super().__init__(policy, EscapeGuard(), functools.partial(GraphDispatcher, bridge))
+    def __init__(self, bridge: Bridge, policy: Policy, guard: EscapeGuard) -> None:
+        super().__init__(policy, guard, functools.partial(GraphDispatcher, bridge))
         self._as_upstream = bridge.as_upstream
 
     def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,11 +58,11 @@ class NnxJitted(Jitted[..., Any]):
 
     def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
         bridge, named = Bridge(fun, options), originals.jit(fun)
-        recompiles = Recompiles(getattr(named, "__qualname__", ""))
-        policy = Policy(bridge.options, like_jax=True, hides_nodes=True, recompiles=recompiles)
+        policy, guard = self._policy_and_guard(bridge.options, getattr(named, "__qualname__", ""))
+        policy = dataclasses.replace(policy, hides_nodes=True)
         if has_statics(options):
-            return _StaticDispatcher(bridge, policy), named
-        return GraphDispatcher(bridge, policy, EscapeGuard()), named
+            return _StaticDispatcher(bridge, policy, guard), named
+        return GraphDispatcher(bridge, policy, guard), named
 
     @property
     def fun(self) -> Callable[..., Any]:
@@ -103,17 +103,22 @@ def jit(fun: Any = _NOT_GIVEN, **options: Any) -> Any:
         >>> forward(model, jnp.ones(2)).tolist()
         [1.0, 1.0]
     """
+    return jit_as(NnxJitted, fun, **options)
+
+
+def jit_as(kind: type[NnxJitted], fun: Any = _NOT_GIVEN, **options: Any) -> Any:
+    """`jit`, giving a function of this `kind`."""
     _SIGNATURE.bind(fun, **options)
     defaults = {name: each.default for name, each in _SIGNATURE.parameters.items()}
     options = given_options({k: v for k, v in options.items() if v is not defaults[k]})
     options.setdefault("graph", nnx.set_graph_mode.current_value())
     options.setdefault("graph_updates", nnx.set_graph_updates.current_value())
     if fun is _NOT_GIVEN:
-        return functools.partial(jit, **options)
+        return functools.partial(jit_as, kind, **options)
     if not flax_is_as_assumed():
         logging.getLogger("safetrain").warning(FLAX_CHANGED)
     elif not _is_method_of_module(fun):  # Which Flax refuses.
-        return NnxJitted(fun, options)
+        return kind(fun, options)
     return flax_jit(fun, **options)
 
 

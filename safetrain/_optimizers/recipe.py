@@ -40,7 +40,7 @@ class Recipe:
     ) -> None:
         self.callee = callee
         copied: list[object] = []
-        self.args, self.kwargs = _frozen(_canonical(to_upstream(callee), args, kwargs), copied)
+        self.args, self.kwargs = frozen(canonical(to_upstream(callee), args, kwargs), copied)
         # Upstream's closures read their arguments later. They must read what we compare.
         if upstream is None or copied:
             upstream = to_upstream(callee)(*to_upstream(self.args), **to_upstream(self.kwargs))
@@ -56,16 +56,7 @@ class Recipe:
 
     @functools.cached_property
     def parts(self) -> Parts | None:
-        """The call taken apart, or None if an argument rules out compiling it."""
-        split = Splitter()
-        try:
-            layouts = [split.settings(self.callee), *map(split.settings, self.args)]
-            for name, value in self.kwargs.items():
-                scale = name in _SCALES and is_plain(value) and (name != "weight_decay" or value)
-                layouts.append(split.settings(value, (float,) if scale else ()))
-        except Opaque:
-            return None
-        return split.parts(Key(tuple(self.kwargs), *layouts))
+        return take_apart(self.callee, self.args, self.kwargs)
 
     @functools.cached_property
     def programs(self) -> cache.Holder:
@@ -88,6 +79,19 @@ class Recipe:
             return Identity(self)
         values = [plain_key(x) if is_plain(x) else array_key(x) for x in parts.arrays]
         return Key(parts.layout, *values)
+
+
+def take_apart(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts | None:
+    """The parts of a call, or None if an argument rules out compiling it."""
+    split = Splitter()
+    try:
+        layouts = [split.settings(callee), *map(split.settings, args)]
+        for name, value in kwargs.items():
+            scale = name in _SCALES and is_plain(value) and (name != "weight_decay" or value)
+            layouts.append(split.settings(value, (float,) if scale else ()))
+    except Opaque:
+        return None
+    return split.parts(Key(tuple(kwargs), *layouts))
 
 
 def _remake(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
@@ -125,7 +129,7 @@ def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
-def _frozen(call: tuple[Any, dict[str, Any]], copied: list[object]) -> tuple[Any, dict[str, Any]]:
+def frozen(call: tuple[Any, dict[str, Any]], copied: list[object]) -> tuple[Any, dict[str, Any]]:
     """`call` in containers and NumPy arrays of our own. `copied` gets what `_map` would share."""
 
     def freeze(node: Any) -> Any:
@@ -145,7 +149,7 @@ def _frozen(call: tuple[Any, dict[str, Any]], copied: list[object]) -> tuple[Any
     return args, kwargs
 
 
-def _canonical(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def canonical(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments by name, in the signature's order, without those left at their default."""
     signature = inspect.signature(fn)
     if any(

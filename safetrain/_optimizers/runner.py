@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from safetrain._compile import cache
+from safetrain._compile import cache, recompiles
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
 from safetrain._compile.keys import Key, is_plain
@@ -30,6 +30,7 @@ from safetrain._compile.programs import Program
 from safetrain._compile.specialization import Policy
 from safetrain._compile.staging import Staged
 from safetrain._compile.table import Table
+from safetrain._jax.jaxprs import CONTROL_FLOW
 from safetrain._jax.traces import current_trace, trace_of
 from safetrain._optimizers.parts import Opaque, Parts, Pure, Splitter, StandIn, join, join_call
 
@@ -74,6 +75,7 @@ class _Outcome:
         fault: For a failure that is not an expected one, its traceback, until that is logged.
         abstract: The question's arguments are an inner trace's tracers, so only their types count.
         program: The one that runs this trace, once it has run.
+        loops: How many loops and branches that has, each of which upstream compiles on every step.
     """
 
     def __init__(self) -> None:
@@ -82,6 +84,7 @@ class _Outcome:
         self.asks: int | None = None
         self.abstract = False
         self.program: weakref.ref[Program] | None = None
+        self.loops = 0
 
     def fail(self, error: Exception) -> None:
         self.failed = True
@@ -220,7 +223,7 @@ def run(parts: Parts, eagerly: Callable[[], Any], owner: cache.Holder | None) ->
     answers: list[Answer] = []
     answered: list[tuple[Any, Any]] = []  # Each callable that has run, and what it returned.
     first = stage = _stage(parts.layout, answers, inputs.callables)
-    outcome = None
+    outcome, made = None, recompiles.count.programs
     while not first.asks_too_much:
         call = stage.bind(functools.partial(optax_call, parts, answers, inputs.callables))
         outcome, computed = call(*(map(_own, inputs.arrays) if inputs.has_numpy else inputs.arrays))
@@ -230,6 +233,8 @@ def run(parts: Parts, eagerly: Callable[[], Any], owner: cache.Holder | None) ->
             break
         tree = outcome.assemble(computed, inputs.arrays, inputs.callables)
         if outcome.asks is None:
+            if outcome.loops and recompiles.count.programs == made:
+                recompiles.saved["un-jitted Optax"] += outcome.loops
             return tree
         if len(answers) == _MAX_QUESTIONS:
             first.asks_too_much = True
@@ -260,6 +265,8 @@ def _claim(outcome: _Outcome, stage: _Stage, owner: cache.Holder | None) -> None
     if outcome.program is None:
         program = next((each.program for each in reversed(stage.specializations())), None)
         outcome.program = None if program is None else weakref.ref(program)
+        eqns = [] if program is None else program.jaxpr.eqns
+        outcome.loops = sum(eqn.primitive in CONTROL_FLOW for eqn in eqns)
     elif (program := outcome.program()) is not None:
         cache.keep(program, came_back=True)
     if owner is not None and program is not None:

@@ -143,5 +143,5 @@ class Update(_ByRecipe):
         return result
 
     @functools.cached_property
-    def _recompiles(self) -> recompiles.Recompiles:
+    def _recompiles(self) -> recompiles.Listener:
         return recompiles.Recompiles("An optimizer's update")

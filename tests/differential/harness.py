@@ -14,6 +14,7 @@ from flax import nnx
 from flax.training import train_state
 
 import safetrain
+from tests.probes import installed
 
 
 class Unrolled(nn.Module):
@@ -49,6 +50,8 @@ OURS = types.SimpleNamespace(
     Repeat=safetrain.Repeat,
     nnx_repeat=lambda blocks: safetrain.nnx.Repeat(blocks, len(blocks)),
 )
+INSTALLED = "upstream's names, under safetrain.install()"
+DEFAULT = OURS  # `--installed` changes it.
 
 
 def _describe(leaf):
@@ -76,9 +79,15 @@ def outcomes(program, lib):
     return seen
 
 
-def assert_agree(program, ours=OURS, errors=None):
+def outcomes_when_installed(program):
+    with installed():
+        return outcomes(program, types.SimpleNamespace(**{**vars(UPSTREAM), "jit": jax.jit}))
+
+
+def assert_agree(program, ours=None, errors=None):
     """`errors` is how many of the outcomes are meant to be errors, if that is known."""
-    expected, found = outcomes(program, UPSTREAM), outcomes(program, ours)
+    expected, ours = outcomes(program, UPSTREAM), ours or DEFAULT
+    found = outcomes_when_installed(program) if ours is INSTALLED else outcomes(program, ours)
     assert len(found) == len(expected) > 0
     raised = [outcome for outcome, _ in expected if isinstance(outcome, Exception)]
     assert errors is None or len(raised) == errors, raised

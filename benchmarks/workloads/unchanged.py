@@ -1,0 +1,261 @@
+"""Programs that leak upstream, and in which no line knows of safetrain.
+
+Each returns a function that does round `i`. With `well`, it is rewritten as an expert would, so
+that upstream compiles once. Each imports its own libraries, so that `install()` can come first.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Round = Callable[[int], Any]
+
+
+def _normal(*shape: int, seed: int = 0) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def _rate(i: int) -> float:
+    return 1e-2 * (1 + i / 101)
+
+
+def _slope(i: int) -> float:
+    return 0.1 + i / 997
+
+
+def optimizer_loop(name: str, well: bool) -> Round:
+    import optax
+
+    tx: Any = optax.radam(1e-2) if name == "radam" else optax.MultiSteps(optax.adam(1e-2), 4)
+    x, y = _normal(32, 8), _normal(32, 4, seed=1)
+    params = {"w": _normal(8, 4, seed=2), "b": jnp.zeros(4)}
+    state = [params, tx.init(params)]
+
+    def step(params: Any, opt_state: Any) -> Any:
+        grads = jax.grad(lambda p: ((x @ p["w"] + p["b"] - y) ** 2).mean())(params)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    call = jax.jit(step) if well else step
+
+    def one_step(i: int) -> Any:
+        state[:] = call(*state)
+        return state[0]
+
+    return one_step
+
+
+def linen_rnn(gradient: bool, well: bool) -> Round:
+    import flax.linen as nn
+
+    model, x = nn.RNN(nn.GRUCell(16)), _normal(4, 16, 8)
+    variables = model.init(jax.random.key(0), x)
+
+    def loss(variables: Any, x: jax.Array) -> jax.Array:
+        return nn.relu(jnp.asarray(model.apply(variables, x))).mean()
+
+    call: Any = jax.grad(loss) if gradient else loss
+    call = jax.jit(call) if well else call
+    return lambda i: call(variables, x + _slope(i))
+
+
+def nnx_rnn(gradient: bool, well: bool) -> Round:
+    from flax import nnx
+
+    model, x = nnx.RNN(nnx.GRUCell(8, 16, rngs=nnx.Rngs(0))), _normal(4, 16, 8)
+
+    def loss(model: Any, x: jax.Array) -> jax.Array:
+        return nnx.relu(model(x)).mean()
+
+    call: Any = nnx.grad(loss) if gradient else loss
+    call = nnx.jit(call) if well else call
+    return lambda i: call(model, x + _slope(i))
+
+
+def linen_sweep(well: bool) -> Round:
+    import flax.linen as nn
+    import optax
+    from flax.training.train_state import TrainState
+
+    class Net(nn.Module):
+        slope: float = 0.0
+
+        @nn.compact
+        def __call__(self, x: jax.Array, slope: Any = None) -> jax.Array:
+            return nn.Dense(4)(
+                nn.leaky_relu(nn.Dense(16)(x), self.slope if slope is None else slope)
+            )
+
+    @jax.jit
+    def step(state: TrainState, x: jax.Array, *slope: float) -> TrainState:
+        grads = jax.grad(lambda p: (state.apply_fn(p, x, *slope) ** 2).mean())(state.params)
+        return state.apply_gradients(grads=grads)
+
+    x, net, adam = _normal(32, 8), Net(), optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+
+    def trial(i: int) -> Any:
+        model, tx = (net, adam) if well else (Net(_slope(i)), optax.adam(_rate(i)))
+        params = model.init(jax.random.key(i), x)
+        state: Any = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+        if well:
+            state.opt_state.hyperparams["learning_rate"] = jnp.float32(_rate(i))
+        for _ in range(10):
+            state = step(state, x, _slope(i)) if well else step(state, x)
+        return state.params
+
+    return trial
+
+
+def nnx_sweep(well: bool) -> Round:
+    import optax
+    from flax import nnx
+
+    class Net(nnx.Module):
+        def __init__(self, slope: Any, rngs: nnx.Rngs) -> None:
+            self.first, self.second = nnx.Linear(8, 16, rngs=rngs), nnx.Linear(16, 4, rngs=rngs)
+            self.slope = slope
+
+        def __call__(self, x: jax.Array) -> jax.Array:
+            return self.second(nnx.leaky_relu(self.first(x), self.slope))
+
+    @nnx.jit
+    def step(model: Net, optimizer: Any, x: jax.Array) -> None:
+        optimizer.update(model, nnx.grad(lambda model: (model(x) ** 2).mean())(model))
+
+    x, adam = _normal(32, 8), optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+
+    def trial(i: int) -> Any:
+        model = Net(jnp.float32(_slope(i)) if well else _slope(i), nnx.Rngs(i))
+        optimizer = nnx.Optimizer(model, adam if well else optax.adam(_rate(i)), wrt=nnx.Param)
+        if well:
+            optimizer.opt_state.hyperparams["learning_rate"][...] = _rate(i)
+        for _ in range(10):
+            step(model, optimizer, x)
+        return nnx.state(model, nnx.Param)
+
+    return trial
+
+
+def equinox_sweep(well: bool) -> Round:
+    import equinox as eqx
+    import optax
+
+    @eqx.filter_jit
+    def step(model: Any, tx: Any, state: Any, x: jax.Array, slope: Any) -> Any:
+        def loss(model: Any) -> jax.Array:
+            return (jax.nn.leaky_relu(jax.vmap(model)(x), slope) ** 2).mean()
+
+        updates, state = tx.update(eqx.filter_grad(loss)(model), state)
+        return eqx.apply_updates(model, updates), state
+
+    x, adam = _normal(32, 8), optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+
+    def trial(i: int) -> Any:
+        model = eqx.nn.MLP(8, 4, 16, 1, key=jax.random.key(i))
+        tx, slope = (adam, jnp.float32(_slope(i))) if well else (optax.adam(_rate(i)), _slope(i))
+        state: Any = tx.init(eqx.filter(model, eqx.is_array))
+        if well:
+            state.hyperparams["learning_rate"] = jnp.float32(_rate(i))
+        for _ in range(10):
+            model, state = step(model, tx, state, x, slope)
+        return eqx.filter(model, eqx.is_array)
+
+    return trial
+
+
+def _oscillator(y: Any, damping: Any) -> jax.Array:
+    return jnp.stack([y[1], -y[0] - damping * y[1]])
+
+
+def odeint(well: bool) -> Round:
+    from jax.experimental.ode import odeint
+
+    start, times = jnp.array([1.0, 0.0]), jnp.linspace(0.0, 5.0, 8)
+
+    def field(y: jax.Array, t: jax.Array, damping: float) -> jax.Array:
+        return _oscillator(y, damping)
+
+    def solve(i: int) -> Any:
+        if well:
+            return odeint(field, start, times, _slope(i))
+        return odeint(lambda y, t: _oscillator(y, _slope(i)), start, times)
+
+    return solve
+
+
+def diffrax(well: bool) -> Round:
+    import diffrax
+
+    start = jnp.array([1.0, 0.0])
+    term: Any = diffrax.ODETerm(lambda t, y, damping: _oscillator(y, damping))
+
+    def solve(i: int) -> Any:
+        new: Any = diffrax.ODETerm(lambda t, y, args: _oscillator(y, _slope(i)))
+        field, args = (term, jnp.float32(_slope(i))) if well else (new, None)
+        return diffrax.diffeqsolve(field, diffrax.Tsit5(), 0.0, 5.0, 0.1, start, args).ys
+
+    return solve
+
+
+def numpyro(well: bool) -> Round:
+    import numpyro
+    from numpyro import distributions, infer
+
+    def model(y: jax.Array) -> None:
+        mean: Any = numpyro.sample("mean", distributions.Normal(0.0, 5.0))
+        numpyro.sample("y", distributions.Normal(mean, 1.0), obs=y)
+
+    def sampler() -> Any:
+        options: Any = {"num_warmup": 100, "num_samples": 2000, "progress_bar": False}
+        return infer.MCMC(infer.NUTS(model), **options, jit_model_args=well)
+
+    def samples(key: jax.Array, y: jax.Array) -> jax.Array:
+        mcmc = sampler()
+        mcmc.run(key, y)
+        return mcmc.get_samples()["mean"]
+
+    # Even a sampler that is kept, with `jit_model_args`, compiles in every run.
+    call = jax.jit(samples) if well else samples
+    return lambda i: call(jax.random.key(i), 3 + _normal(400, seed=i)).mean()
+
+
+def blackjax(well: bool) -> Round:
+    import blackjax
+
+    y = 3 + _normal(40)
+
+    def chain(key: jax.Array, temperature: Any) -> jax.Array:
+        def log_density(mean: jax.Array) -> jax.Array:
+            return -((y - mean) ** 2).sum() / (2 * temperature)
+
+        kernel = blackjax.hmc(log_density, 0.05, jnp.ones(1), 8)
+
+        def step(state: Any, key: jax.Array) -> Any:
+            state = kernel.step(key, state)[0]
+            return state, state.position
+
+        return jax.lax.scan(step, kernel.init(jnp.array([3.0])), jax.random.split(key, 200))[1]
+
+    call = jax.jit(chain) if well else chain
+    return lambda i: call(jax.random.key(i), 1 + _slope(i))
+
+
+PROGRAMS: dict[str, Callable[[bool], Round]] = {
+    "optax.radam": functools.partial(optimizer_loop, "radam"),
+    "optax.MultiSteps": functools.partial(optimizer_loop, "MultiSteps"),
+    "nn.RNN": functools.partial(linen_rnn, False),
+    "nn.RNN, gradient": functools.partial(linen_rnn, True),
+    "nnx.RNN": functools.partial(nnx_rnn, False),
+    "nnx.RNN, gradient": functools.partial(nnx_rnn, True),
+    "TrainState sweep": linen_sweep,
+    "nnx.jit sweep": nnx_sweep,
+    "eqx.filter_jit sweep": equinox_sweep,
+    "odeint": odeint,
+    "diffrax": diffrax,
+    "NumPyro": numpyro,
+    "BlackJAX": blackjax,
+}

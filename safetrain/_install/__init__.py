@@ -1,0 +1,1 @@
+"""Put safetrain in place of upstream's public names, for programs that do not import it."""

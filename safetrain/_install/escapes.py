@@ -1,0 +1,103 @@
+"""The escape guard, for code that did not ask for one."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import sys
+import types
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import jax
+
+from safetrain._guard.guard import EscapeGuard, Watch, find_escape
+from safetrain._install import state
+from safetrain._install.whose import is_users, users_call
+from safetrain.errors import TracerEscapeError, TracerEscapeWarning
+
+T = TypeVar("T")
+
+_is_watching = contextvars.ContextVar("is_watching", default=False)
+# Looking for a holder takes a walk over the whole heap. Without `strict`, one for each is enough.
+_searched: set[Hashable] = set()
+
+
+class UsersEscapeGuard(EscapeGuard):
+    """Warns of a tracer that the user's code has stored, or with `strict` rejects it."""
+
+    def run(self, fn: Callable[..., Any], trace: Callable[[Callable[..., Any]], T]) -> T:
+        where = _where(fn)
+        # An inner function's tracers count as the outer one's too.
+        if not state.strict and (_is_watching.get() or where in _searched):
+            return trace(fn)
+        self.complain_again()
+        watch, token = Watch(fn), _is_watching.set(True)
+        try:
+            result = trace(watch.function)
+        finally:
+            _is_watching.reset(token)
+        if watch.has_survivors():
+            _searched.add(where)
+            if found := find_escape(fn, lambda chain: watch.made(chain[-1]) and _is_users(chain)):
+                if state.strict:
+                    self.complain(*found, TracerEscapeError)
+                _warn(found[1])
+        return result
+
+    def explain(
+        self, fn: Callable[..., Any], error: Exception, captured: Sequence[Any] = ()
+    ) -> NoReturn:
+        raise error
+
+
+def _where(fn: Any) -> Hashable:
+    """The same for a function that is built again. A library's wrappers differ only in name."""
+    with contextlib.suppress(ValueError):
+        fn = inspect.unwrap(fn)
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__code__", type(fn).__qualname__), getattr(fn, "__qualname__", None)
+
+
+def _is_users(chain: list[Any]) -> bool:
+    """Whether it was the user's code that stored the tracer at the end of `chain`.
+
+    The last module, closure or object on it decides. Containers, and a library's pytrees such as an
+    optimizer's state, belong to whatever holds them.
+    """
+    for holder in reversed(chain[:-1]):
+        namespace = _namespace_of(holder)
+        if namespace is None:
+            continue
+        if is_users(namespace):
+            return True
+        if not _has_leaf(holder, chain[-1]):
+            return False
+    return False
+
+
+def _namespace_of(holder: Any) -> dict[str, Any] | None:
+    """The globals of the code that `holder` belongs to. None for Python's own containers."""
+    if type(holder) is dict:
+        return holder if "__name__" in holder and "__builtins__" in holder else None
+    if isinstance(holder, types.FunctionType):
+        return holder.__globals__
+    has_own_home = isinstance(holder, type) or type(holder).__name__ == "_lru_cache_wrapper"
+    module = str((holder if has_own_home else type(holder)).__module__)
+    if module.partition(".")[0] in sys.stdlib_module_names or module.startswith("safetrain."):
+        return None
+    return getattr(sys.modules.get(module), "__dict__", {"__name__": module})
+
+
+def _has_leaf(tree: Any, tracer: Any) -> bool:
+    with contextlib.suppress(Exception):  # A library's node may be in no state to be flattened.
+        return type(tree) is not dict and any(leaf is tracer for leaf in jax.tree.leaves(tree))
+    return False
+
+
+def _warn(message: str) -> None:
+    frame = users_call()[0]
+    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__")
+    warnings.warn_explicit(message, TracerEscapeWarning, file, frame.f_lineno, str(module))

@@ -1,0 +1,68 @@
+"""Call back when a module has been imported, so that nothing need be imported early."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatcher(threading.local):
+    """An entry for `sys.meta_path`.
+
+    `on_import` imports safetrain's own modules. So when it is one of those that imports JAX, the
+    call waits until that one is whole.
+
+    Args:
+        on_import: Is given each of `names` once it is imported, perhaps more than once.
+    """
+
+    def __init__(self, names: Collection[str], on_import: Callable[[str], None]) -> None:
+        self._names, self._on_import = names, on_import
+        self._running: list[str] = []  # The modules that this thread is in the middle of.
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._names and not name.startswith("safetrain."):
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+    def catch_up(self) -> None:
+        """Report the modules that are imported by now."""
+        if not any(name.startswith("safetrain") for name in self._running):
+            with self.running("safetrain"):
+                for name in self._names:
+                    if sys.modules.get(name) is not None and name not in self._running:
+                        self._on_import(name)
+
+    @contextlib.contextmanager
+    def running(self, name: str) -> Iterator[None]:
+        self._running.append(name)
+        try:
+            yield
+        finally:
+            self._running.pop()
+
+
+class _Loader:
+    """Stands in for a loader until its module runs, which then sees the real one."""
+
+    def __init__(self, loader: Any, watcher: ImportWatcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        with self._watcher.running(module.__name__):
+            self._loader.exec_module(module)
+        self._watcher.catch_up()

@@ -1,0 +1,68 @@
+"""`jax.jit` under `install`: `safetrain.jit`, less the ways in which that differs from JAX's."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from safetrain._compile.dispatch import Dispatching
+from safetrain._compile.jit import Jitted, given_options
+from safetrain._compile.keys import Identity
+from safetrain._compile.specialization import Policy
+from safetrain._compile.table import Table
+from safetrain._guard.guard import EscapeGuard
+from safetrain._install import report
+from safetrain._install.escapes import UsersEscapeGuard
+from safetrain._jax import originals
+
+# JAX keeps a trace with the function, so `jax.jit(f)(x)` in a loop traces once.
+_dispatchers: Table[Dispatching] = Table(2048)
+
+
+class AsUpstream:
+    """For a `Jitted` that a program gets without having asked for it."""
+
+    __slots__ = ()
+
+    def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
+        noter = report.Noter(name.rpartition(".")[2])
+        policy = Policy(
+            options, like_jax=True, retraces_like_jax=True, recompiles=noter, saves="jit"
+        )
+        return policy, UsersEscapeGuard()
+
+
+class SharedPjitFunction(AsUpstream, Jitted[..., Any]):
+    """What `jax.jit` returns. Chex knows a jitted function by the name of its type."""
+
+    __slots__ = ("_jaxs",)
+
+    def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
+        dispatcher, self._jaxs = super()._set_up(fun, options)
+        leaves, tree = jax.tree.flatten(options)
+        key = Identity(fun), tree, *leaves
+        return _dispatchers.get(key) or _dispatchers.add(key, dispatcher, [fun]), self._jaxs
+
+    def _clear_cache(self) -> None:
+        self.clear_cache()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_jaxs"), name)
+
+    def __repr__(self) -> str:
+        return repr(self._jaxs)
+
+
+def jit(*args: Any, **options: Any) -> Any:
+    """`jax.jit`. What we cannot take is JAX's to run, or to refuse."""
+    if not args:
+        originals.jit(**options)
+        return functools.partial(jit, **options)
+    # Such as a function that cannot be weakly referenced, or an option that cannot be hashed.
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
+        (fun,) = args
+        options = given_options(options)
+        return SharedPjitFunction(fun, options)
+    return originals.jit(*args, **options)

@@ -1,0 +1,147 @@
+"""Run a script, a module or a command in this process, as `python` itself would."""
+
+import builtins
+import importlib.machinery
+import io
+import marshal
+import os
+import runpy
+import sys
+import types
+from typing import Any, NoReturn
+
+from safetrain._install.rebinding import install
+
+USAGE = """\
+usage: python -m safetrain [--strict] [--report] (script.py | -m module | -c command) [ARGS]
+
+Run a program as python does, with JAX, Optax and NNX compiling each program once.
+
+  --strict  make a tracer that escapes from your code an error, rather than a warning
+  --report  print at exit the compiles that were saved, and your lines that keep compiling
+
+Python's own options go first: python -u -m safetrain script.py"""
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def main(argv: list[str]) -> None:
+    options = {"strict": False, "report": False}
+    while argv and argv[0] in ("--strict", "--report"):
+        options[argv.pop(0)[2:]] = True
+    kind, target, args = _what_to_run(argv)
+    install(**options)
+    # It stays in place afterwards, for the threads and exit handlers that pickle from it.
+    sys.modules["__main__"] = program = types.ModuleType("__main__")
+    vars(program).update(__builtins__=builtins, __annotations__={})
+    if not sys.flags.safe_path:
+        del sys.path[0]  # The folder that `python -m safetrain` put there.
+    try:
+        _run(kind, target, args, vars(program))
+    except SystemExit:
+        raise
+    except BaseException:
+        _hide_our_frames_from_the_hook()
+        raise  # Python's own handling gives the exit code, and for Ctrl-C the signal.
+
+
+def _what_to_run(argv: list[str]) -> tuple[str, str, list[str]]:
+    """`-m`, `-c` or nothing for a script; what that names; and its arguments."""
+    first = argv[0] if argv else ""
+    if first in ("-h", "--help"):
+        print(USAGE)
+        sys.exit(0)
+    if first in ("-m", "-c", "--") and argv[1:]:
+        return first.removeprefix("--"), argv[1], argv[2:]
+    if first[:2] in ("-m", "-c") and first[2:]:
+        return first[:2], first[2:], argv[1:]
+    if first and (first == "-" or not first.startswith("-")):
+        return "", first, argv[1:]
+    is_incomplete = first in ("", "-m", "-c", "--")
+    _refuse(f"{USAGE}\n\nerror: {'nothing to run' if is_incomplete else f'no option {first}'}")
+
+
+def _refuse(message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(2)
+
+
+def _run(kind: str, target: str, args: list[str], namespace: dict[str, Any]) -> None:
+    sys.argv[:] = [kind or target, *args]
+    # The function that `python -m` calls. The public ones run in a temporary `__main__`.
+    run_as_main = vars(runpy)["_run_module_as_main"]
+    path = os.path.join(os.getcwd(), target)
+    if kind == "-m":
+        _put_first_on_path(os.getcwd())
+        run_as_main(target)
+    elif kind == "-c" or target == "-":
+        _put_first_on_path("")
+        source, name = (target, "<string>") if kind else (sys.stdin.read(), "<stdin>")
+        namespace["__loader__"] = importlib.machinery.BuiltinImporter
+        exec(compile(source, name, "exec", dont_inherit=True), namespace)
+    elif _is_importable_from(path):  # A folder or a zip file.
+        sys.path.insert(0, path)
+        run_as_main("__main__", alter_argv=False)
+    else:
+        _put_first_on_path(os.path.dirname(os.path.realpath(path)))
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        namespace.update(__file__=path, __cached__=None, __loader__=loader)
+        exec(_code_of(path), namespace)
+
+
+def _put_first_on_path(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path.insert(0, folder)
+
+
+def _is_importable_from(path: str) -> bool:
+    for hook in sys.path_hooks:
+        try:
+            hook(path)
+        except ImportError:
+            continue
+        return True
+    return False
+
+
+def _code_of(path: str) -> types.CodeType:
+    try:
+        with io.open_code(path) as file:
+            contents = file.read()
+    except OSError as error:
+        reason = f"[Errno {error.errno}] {error.strerror}"
+        _refuse(f"{sys.orig_argv[0]}: can't open file {path!r}: {reason}")
+    if path.endswith(".pyc"):
+        return marshal.loads(contents[16:])
+    return compile(contents, path, "exec", dont_inherit=True)
+
+
+def _hide_our_frames_from_the_hook() -> None:
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        sys.excepthook = hook
+        while traceback is not None and not _is_ours(traceback):  # Those that started us.
+            traceback = traceback.tb_next
+        sys.last_traceback = traceback = _without_our_frames(traceback)
+        hook(kind, error.with_traceback(traceback), traceback)
+
+    sys.excepthook = show
+
+
+def _is_ours(traceback: types.TracebackType) -> bool:
+    return traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _without_our_frames(first: types.TracebackType | None) -> types.TracebackType | None:
+    """The launcher's always go. The others stay if the error came from one of them."""
+    entries: list[types.TracebackType] = []
+    while first is not None:
+        if entries or not _is_ours(first):
+            entries.append(first)
+        first = first.tb_next
+    if entries and not _is_ours(entries[-1]):
+        entries = [each for each in entries if not _is_ours(each)]
+    result = None
+    for each in reversed(entries):
+        result = types.TracebackType(result, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return result

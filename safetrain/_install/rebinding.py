@@ -1,0 +1,115 @@
+"""`install` and `uninstall`: the only code that rebinds upstream's names."""
+
+import atexit
+import functools
+import importlib
+import sys
+import warnings
+
+from safetrain._install import state
+from safetrain._install.imports import ImportWatcher
+from safetrain._install.late import too_late_for
+from safetrain._install.replacement import Replacement
+from safetrain.errors import InvalidArgumentError, LateInstallWarning
+
+# For each of upstream's modules, ours with its `replacements`.
+_TARGETS = {
+    "jax": "for_jax",
+    "optax": "for_optax",
+    "flax.nnx": "for_nnx",
+    "multiprocessing.spawn": "for_workers",
+}
+rebound: dict[str, list[Replacement]] = {}
+
+
+def install(*, strict: bool | None = None, report: bool | None = None) -> None:
+    """Make JAX, Optax and NNX compile once, for this program and the libraries that it imports.
+
+    It rebinds `jax.jit`, `jax.lax`'s control flow, JAX's differentiation, and the functions of
+    Optax and NNX, each when its module is imported. Call it before other imports: it gives a
+    `LateInstallWarning` that names the modules that have already taken upstream's. It can be
+    repeated, and an option that is not given stays as it is.
+
+    Args:
+        strict: Make a tracer that escapes from your code an error, rather than a warning.
+        report: Print at exit the compiles that were saved, and your lines that keep compiling.
+
+    Examples:
+        >>> import safetrain
+        >>> safetrain.install()
+        >>> import jax
+        >>> safetrain.clear_cache()
+        >>> [int(jax.jit(lambda x: x + 1)(n)) for n in range(3)]  # Three functions, one program.
+        [1, 2, 3]
+        >>> safetrain.cache_info().size
+        1
+        >>> safetrain.uninstall()
+    """
+    for name, value in {"strict": strict, "report": report}.items():
+        if not isinstance(value, bool | None):
+            raise InvalidArgumentError(f"{name} must be True or False, not {value!r}.")
+    state.strict = state.strict if strict is None else strict
+    state.reports = state.reports if report is None else report
+    was_installed, state.is_installed = state.is_installed, True
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+    _watcher.catch_up()
+    if state.reports:
+        atexit.unregister(_print_report)
+        atexit.register(_print_report)
+    originals = [each.original for target in rebound.values() for each in target]
+    if not was_installed and "jax" in rebound and (late := too_late_for(originals)):
+        message = (
+            f"safetrain.install() came too late for {', '.join(late)}. What these have already "
+            "jitted, or imported by name, stays upstream's, and may compile again and again. Call "
+            "install() before importing them, or start with `python -m safetrain`."
+        )
+        warnings.warn(message, LateInstallWarning, stacklevel=2)
+
+
+def uninstall() -> None:
+    """Undo `install`. Functions and optimizers that were made meanwhile keep working.
+
+    Examples:
+        >>> import jax, safetrain
+        >>> before = jax.jit
+        >>> safetrain.install()
+        >>> jax.jit is before
+        False
+        >>> safetrain.uninstall()
+        >>> jax.jit is before
+        True
+    """
+    state.is_installed = state.strict = state.reports = False
+    if _watcher in sys.meta_path:
+        sys.meta_path.remove(_watcher)
+    while rebound:
+        for module, name, original, ours in rebound.popitem()[1]:
+            if getattr(module, name, None) is ours:  # Another's patch is theirs to undo.
+                setattr(module, name, original)
+
+
+def _rebind(target: str) -> None:
+    if state.is_installed and target not in rebound:
+        rebound[target] = _replacements(target)
+        for module, name, original, ours in rebound[target]:
+            if getattr(module, name, None) is original:
+                setattr(module, name, ours)
+
+
+@functools.cache
+def _replacements(target: str) -> list[Replacement]:
+    try:
+        return importlib.import_module(f"safetrain._install.{_TARGETS[target]}").replacements()
+    except Exception as error:  # A version that we do not know must not stop the program.
+        log = importlib.import_module("logging").getLogger("safetrain")
+        log.warning("safetrain leaves %s as it is, and so cures nothing there: %s", target, error)
+        return []
+
+
+def _print_report() -> None:
+    if state.reports:
+        print(importlib.import_module("safetrain._install.report").text(), file=sys.stderr)
+
+
+_watcher = ImportWatcher(_TARGETS, _rebind)

@@ -1,0 +1,31 @@
+"""A function of ours, under the name of one of upstream's."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from safetrain._install import state
+
+Function = Callable[..., Any]
+
+
+class Replacement(NamedTuple):
+    module: ModuleType
+    name: str
+    original: Function
+    ours: Function
+
+
+def replace(module: ModuleType, name: str, make: Callable[[Function], Function]) -> Replacement:
+    """`make(original)`, with the original's signature and docstring, for as long as installed."""
+    original = getattr(module, name)
+    installed = make(original)
+
+    @functools.wraps(original, updated=())
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        return (installed if state.is_installed else original)(*args, **kwargs)
+
+    # A pickle then names the public function, and so opens with safetrain or without.
+    ours.__module__, ours.__qualname__ = module.__name__, name
+    return Replacement(module, name, original, ours)

@@ -1,0 +1,10 @@
+"""What `install` has been asked for. Every replacement reads it when it is called."""
+
+is_installed = False
+"""A library keeps what it imported by name, so after `uninstall` ours must step aside."""
+
+strict = False
+"""Whether an escaped tracer is an error."""
+
+reports = False
+"""Whether compiles are being counted, for a report at exit."""
