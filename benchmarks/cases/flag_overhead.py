@@ -14,14 +14,8 @@ CASE = Case(
     columns=("time", "first", "compiles"),
     plot=("time", "first"),
     targets=(
-        *(
-            Target(f"{s}: at most 1.03x the time a step", "time", 1.03, "well", s)
-            for s in _SETTINGS
-        ),
-        *(
-            Target(f"{s}: at most 1.15x the first call", "first", 1.15, "well", s)
-            for s in _SETTINGS
-        ),
+        *(Target(f"{s}: at most 1.03x a step", "time", 1.03, "well", s) for s in _SETTINGS),
+        *(Target(f"{s}: at most 1.15x a first call", "first", 1.15, "well", s) for s in _SETTINGS),
     ),
     repeats=7,
 )
@@ -39,11 +33,8 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     params, tx = mlp.on_device(mlp.weights([64, 128, 128, 10])), optax.adam(1e-3)
     state: Any
     if setting == "transformer":
-        net, numbers, batch = (
-            transformer.model("Linen", 0),
-            transformer.draw(0),
-            transformer.tokens(8),
-        )
+        net, numbers = transformer.model("Linen", 0), transformer.draw(0)
+        batch = transformer.tokens(8)
         step, state = transformer.step(net, numbers), transformer.first_state(net, numbers)
     elif setting == "small MLP":
         step, state = loops.sgd_step(mlp.loss, tx), loops.first_state(params, tx)

@@ -91,8 +91,7 @@ def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
     return jax.lax.reciprocal(_power(base, np.int32(-exponent)))
 
 
-@originals.jit
-def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+def integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     """Square and multiply, so that it rounds as JAX's fixed-exponent program does."""
 
     def step(carry: Any, _: None) -> Any:
@@ -104,6 +103,7 @@ def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     return jax.lax.scan(step, (jax.lax.full_like(base, 1), base, exponent), length=31)[0][0]
 
 
+_power = originals.jit(integer_power)
 _HANDLERS = {
     **dict.fromkeys(jaxprs.CONTROL_FLOW, _control_flow),
     jaxprs.INTEGER_POW: _integer_pow,

@@ -14,26 +14,34 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 import safetrain.optax  # noqa: F401 (fills `library`, from names that are still upstream's)
 from safetrain._compile import recompiles
-from safetrain._compile.eager import run_eagerly
+from safetrain._compile.eager import integer_power, run_eagerly
 from safetrain._compile.keys import Identity
 from safetrain._install import report
 from safetrain._install.replacement import Function, Replacement, replace
 from safetrain._jax.checks import verify
-from safetrain._jax.traces import is_staging
+from safetrain._jax.intercept import intercept
+from safetrain._jax.jaxprs import JIT, is_power
+from safetrain._jax.traces import is_staging, staging_depth
 from safetrain._optimizers.namespace import counterparts, is_submodule
 from safetrain._optimizers.parts import Parts, library
 from safetrain._optimizers.recipe import Recipe, canonical, frozen, take_apart
 from safetrain._optimizers.wrappers import Init, Update
 
 _TRANSFORMATIONS = optax.GradientTransformation, optax.GradientTransformationExtraArgs
+# What to trace in place of a factory, for the program of an un-jitted update.
+_callees: dict[Function, Function] = {}
 
 
 def replacements() -> list[Replacement]:
     verify()
+    for radam in (optax.radam, optax.scale_by_radam):
+        _callees[radam] = callee = _with_unjitted_powers(radam)
+        library[callee] = callee
     found, modules = [], collections.deque([optax])
     by_original: dict[int, Replacement] = {}  # One function can have several names.
     while modules:
@@ -46,8 +54,7 @@ def replacements() -> list[Replacement]:
             elif id(value) in counterparts and callable(value) and not isinstance(value, type):
                 if id(value) not in by_original:
                     by_original[id(value)] = first = replace(module, name, _with_compiled_update)
-                    if value in library:
-                        library[first.ours] = value
+                    library[first.ours] = _callees.get(value, value)
                 found.append(by_original[id(value)]._replace(module=module, name=name))
     return found
 
@@ -57,18 +64,34 @@ def _with_compiled_update(original: Function) -> Function:
         made = original(*args, **kwargs)
         if type(made) not in _TRANSFORMATIONS or is_staging():
             return made
-        if original not in library:
-            # RAdam magnifies the last bit of `b2**count` to 1%, so it must run as it does there.
-            update = functools.partial(_operation_by_operation, made.update)
-            return made._replace(update=functools.update_wrapper(update, made.update))
         recipe = LiveRecipe(original, args, kwargs, made)
         return type(made)(PlainInit(recipe), CautiousUpdate(recipe))
 
     return call
 
 
-def _operation_by_operation(update: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return update(*args, **kwargs) if is_staging() else run_eagerly(update, *args, **kwargs)
+def _with_unjitted_powers(radam: Function) -> Function:
+    """RAdam magnifies the last bit of `b2**count` to 1%, and a compiled power rounds otherwise.
+
+    Inside control flow, such as that of `apply_if_finite`, upstream's is compiled too.
+    """
+
+    def power(primitive: Any, args: Any, params: Any) -> Any:
+        if is_power(params["jaxpr"]) and jnp.issubdtype(jax.typeof(args[1]).dtype, jnp.integer):
+            return [integer_power(jnp.asarray(args[0]), args[1])]
+        return NotImplemented
+
+    @functools.wraps(radam)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        made = radam(*args, **kwargs)
+
+        def update(*args: Any, **kwargs: Any) -> Any:
+            with intercept({JIT: power} if staging_depth() == 1 else {}):
+                return made.update(*args, **kwargs)
+
+        return made._replace(update=update)
+
+    return make
 
 
 class LiveRecipe(Recipe):
@@ -102,8 +125,9 @@ class LiveRecipe(Recipe):
         self._first = None
 
     def _take_apart(self) -> Parts | None:
+        callee = _callees.get(self.callee, self.callee)
         try:
-            parts = take_apart(self.callee, *frozen((self.args, self.kwargs), []))
+            parts = take_apart(callee, *frozen((self.args, self.kwargs), []))
         except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
             return None
         return None if parts is None or parts.has_numpy else parts

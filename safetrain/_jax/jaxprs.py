@@ -124,6 +124,16 @@ def inlinable_jaxpr(primitive: jex.Primitive, params: dict[str, Any]) -> Jaxpr |
     return None if any(isinstance(s, jax.sharding.Sharding) for s in shardings) else params["jaxpr"]
 
 
+def is_power(jaxpr: AnyJaxpr) -> bool:
+    """Whether `jaxpr` raises its first argument to its second, as that of `jnp.power` does."""
+    body = open_jaxpr(jaxpr)[0]
+    return any(
+        eqn.primitive is jex.primitives.pow_p
+        and (list(eqn.invars), list(eqn.outvars)) == (list(body.invars), list(body.outvars))
+        for eqn in body.eqns
+    )
+
+
 def with_weak_type(array: jax.Array) -> jax.Array:
     """`array`, weakly typed."""
     convert = jex.primitives.convert_element_type_p

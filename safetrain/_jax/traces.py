@@ -39,6 +39,11 @@ def is_staging() -> bool:
     return trace is not EVAL_TRACE and any(map(_stages, lineage(trace)))
 
 
+def staging_depth() -> int:
+    """How many programs and bodies of control flow are being recorded, one inside the other."""
+    return sum(map(_stages, lineage(current_trace())))
+
+
 def may_be_dead(value: Any) -> bool:
     """Whether `value` is a tracer whose trace has ended, as far as can be seen from here.
 
