@@ -50,7 +50,7 @@ def replacements() -> list[Replacement]:
             if name.startswith("_"):
                 continue
             if is_submodule(value, module):
-                modules.append(value)
+                modules += [value] * ("._" not in value.__name__)  # Not a private one's alias.
             elif id(value) in counterparts and callable(value) and not isinstance(value, type):
                 if id(value) not in by_original:
                     by_original[id(value)] = first = replace(module, name, _with_compiled_update)

@@ -1,0 +1,176 @@
+import inspect
+import pickle
+import sys
+import types
+
+import chex
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import safetrain
+from safetrain._install import state
+from tests.probes import compiles, installed, no_compiles, python
+
+X = jnp.arange(4.0)
+
+
+def names():
+    public = ("jax", "optax", "flax", "multiprocessing")
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(public)]
+    return {(m.__name__, k): v for m in modules for k, v in vars(m).items() if callable(v)}
+
+
+def test_only_public_names_change_and_all_come_back():
+    before, finders = names(), sys.meta_path[:]
+    with installed():
+        once = names()
+        safetrain.install()
+        changed = {key for key, value in before.items() if once[key] is not value}
+        assert all(names()[key] is once[key] for key in [("jax", "jit"), ("optax", "adam")])
+        for key in changed:
+            assert not any(part.startswith("_") for part in [*key[0].split("."), key[1]]), key
+            assert inspect.signature(once[key]) == inspect.signature(before[key]), key
+            assert once[key].__doc__ == before[key].__doc__, key
+            assert pickle.loads(pickle.dumps(once[key])) is once[key], key
+        assert b"safetrain" not in pickle.dumps([once[key] for key in changed])
+    assert {"jit", "grad", "vjp", "scan", "cond", "radam", "muon"} <= {key[1] for key in changed}
+    assert ("flax.nnx", "jit") in changed
+    after = names()
+    assert all(after[key] is value for key, value in before.items()) and sys.meta_path == finders
+
+
+def test_a_name_that_was_imported_meanwhile_steps_aside():
+    with installed():
+        from jax import jit
+
+        kept = jit(lambda x: x + 1)
+        assert type(kept) is not type(jnp.sin)
+    assert type(jit(abs)) is type(jax.jit(abs)) and kept(1) == 2
+
+
+def test_options_stay_until_they_are_changed():
+    with installed(strict=True):
+        safetrain.install()
+        assert state.strict
+        with pytest.raises(safetrain.InvalidArgumentError, match="strict must be True or False"):
+            safetrain.install(strict="no")
+    assert not state.strict
+
+
+def test_anothers_patch_is_left_alone(monkeypatch):
+    original = jax.lax.scan
+    with installed():
+        ours = jax.lax.scan
+        jax.lax.scan = theirs = lambda *args: ours(*args)
+    try:
+        assert jax.lax.scan is theirs and theirs(lambda c, x: (c + x, x), 0.0, X)[0] == 6
+    finally:
+        jax.lax.scan = original
+
+
+def test_it_says_which_libraries_it_is_too_late_for(monkeypatch):
+    sources = {
+        "by_name": "from jax.lax import scan",
+        "decorated": "import jax\nclass Model:\n    step = jax.jit(lambda self: 0)",
+        "in_time": "import jax\nfrom jax.numpy import sin\ndef f(x): return jax.jit(abs)(x)",
+    }
+    for name, source in sources.items():
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+        exec(source, vars(sys.modules[name]))
+    with pytest.warns(safetrain.LateInstallWarning, match="by_name, .*decorated") as caught:
+        safetrain.install()
+    safetrain.uninstall()
+    assert "in_time" not in str(caught[0].message) and caught[0].filename == __file__
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "first",
+    [
+        "import jax",
+        "from flax import nnx",
+        "from safetrain import fit, jit",
+        "import safetrain.nnx",
+        "from safetrain import optax",
+        "import safetrain.lax",
+    ],
+)
+def test_imports_may_come_in_any_order_and_start_no_back_end(first):
+    rest = "import jax, optax; from flax import nnx; import safetrain.optax, safetrain.nnx"
+    check = "print({f.__code__.co_name for f in (jax.jit, jax.lax.scan, optax.adam, nnx.jit)})"
+    check += (
+        "; print(type(jax.__loader__).__name__, safetrain.optax.sgd(1) == safetrain.optax.sgd(1))"
+    )
+    for steps in ([first, "safetrain.install()"], ["safetrain.install()", first]):
+        code = "; ".join(["import safetrain", *steps, rest, check])
+        done = python("-W", "error", "-c", code, JAX_PLATFORMS="none_such")
+        assert (done.stdout, done.stderr) == ("{'ours'}\nSourceFileLoader True\n", "")
+
+
+@pytest.mark.full
+def test_a_jax_that_has_changed_is_left_as_it_is():
+    code = """
+import jax.extend.core, safetrain
+del jax.extend.core.primitives.scan_p
+safetrain.install()
+import optax
+print(jax.jit(abs)(-1), type(jax.jit(abs)).__name__, type(optax.sgd(1).update).__name__)
+"""
+    done = python("-c", code)
+    assert done.stdout == "1 PjitFunction function\n" and "leaves jax as it is" in done.stderr
+
+
+def test_a_jitted_function_passes_for_jaxs():
+    double = lambda x: 2 * x
+    theirs = jax.jit(double)
+    with installed():
+        ours = jax.jit(double)
+        assert set(dir(theirs)) - {"__vectorcalloffset__"} <= {
+            name for name in dir(theirs) if hasattr(ours, name)
+        }
+        assert repr(ours) == repr(theirs) and isinstance(ours, jax.stages.Wrapped)
+        assert cloudpickle.loads(cloudpickle.dumps(ours))(2) == 4
+        with pytest.raises(ValueError, match="must not wrap"):
+            chex.assert_max_traces(ours, 1)
+        for bad in (lambda: jax.jit(3), lambda: jax.jit(double, 0), lambda: jax.jit(statics=0)):
+            with pytest.raises(TypeError, match=r"callable|jit\(\)"):
+                bad()
+
+
+DERIVATIVES = {
+    "grad": lambda f: jax.grad(f)(X),
+    "value_and_grad": lambda f: jax.value_and_grad(f)(X),
+    "jacfwd": lambda f: jax.jacfwd(f)(X),
+    "jacrev": lambda f: jax.jacrev(f)(X),
+    "jvp": lambda f: jax.jvp(f, (X,), (X,)),
+    "vjp": lambda f: jax.tree.map(lambda x: x, jax.vjp(f, X)[1])(1.0),
+    "linearize": lambda f: jax.linearize(f, X)[1](X),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "vjp" else pytest.param(n, marks=pytest.mark.full) for n in DERIVATIVES]
+)
+def test_unjitted_derivatives_of_new_control_flow_compile_once(name):
+    def derivative():
+        step = lambda c, x: (jax.nn.relu(c * x + 1), None)
+        return DERIVATIVES[name](lambda x: jax.lax.scan(step, 1.0, x)[0])
+
+    with installed():
+        derivative()
+        with no_compiles():
+            ours = derivative()
+    derivative()
+    with compiles() as upstream:
+        chex.assert_trees_all_close(ours, derivative())
+    assert upstream
+
+
+def test_classes_stay_upstreams():
+    before = optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(jnp.sin, X)[1])
+    with installed():
+        assert before == (optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(jnp.sin, X)[1]))

@@ -1,0 +1,140 @@
+"""Programs on which safetrain's own imports differ from upstream. Under `install` none may."""
+
+import warnings
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+from tests.differential.harness import INSTALLED, assert_agree
+from tests.differential.test_table import DEVICES
+
+X = jnp.array([0.3, -2.0])
+PROGRAMS = []
+
+
+def program(fn):
+    PROGRAMS.append(fn)
+    return fn
+
+
+def steps(see, tx, grads, count=1, state=None):
+    state = tx.init(grads) if state is None else state
+    for _ in range(count):
+        updates, state = tx.update(grads, state, grads)
+    see(lambda: (updates, state))
+    return state
+
+
+@program
+def radam_with_its_rounding_errors(see):
+    steps(see, optax.radam(1.0), X, 6)
+    steps(see, optax.inject_hyperparams(optax.radam)(1.0, b2=0.9999), X, 7)
+
+
+@program
+def radam_inside_control_flow(see):
+    steps(see, optax.apply_if_finite(optax.radam(1.0), 1), X, 6)
+    see(lambda: jax.jit((tx := optax.radam(1.0)).update)(X, steps(see, tx, X, 5)))
+
+
+@program
+def a_nan_that_stays_in_multi_steps(see):
+    tx = optax.MultiSteps(optax.sgd(1.0), 2)
+    steps(see, tx, X, 3, steps(see, tx, X * jnp.nan))
+
+
+@program
+def arguments_that_are_changed_in_place(see):
+    rate, mask, scales = np.array(0.5, "f"), {"a": True}, {1: 0.5}
+    schedule = optax.piecewise_constant_schedule(1.0, scales)
+    optimizers = optax.sgd(rate), optax.chain(optax.masked(optax.scale(2.0), mask))
+    optimizers += (optax.sgd(schedule),)
+    for rate[...], mask["a"], scales[1] in [(0.5, True, 0.5), (0.25, False, 0.1)]:
+        for tx in optimizers:
+            steps(see, tx, {"a": X}, 2)
+
+
+@program
+def numpy_gradients_in_double_precision(see):
+    steps(see, optax.sgd(0.1), np.array([1 + 1e-12]))
+
+
+@program
+def leaves_on_different_devices(see):
+    steps(see, optax.sgd(0.1, momentum=0.9), [jax.device_put(X, d) for d in DEVICES[:2]], 2)
+
+
+@program
+def a_weakly_typed_initial_state(see):
+    see(lambda: optax.scale_by_zoom_linesearch(2).init(X))
+
+
+@program
+def a_pickled_optimizer(see):
+    steps(see, cloudpickle.loads(cloudpickle.dumps(optax.sgd(lambda n: 0.5, momentum=0.9))), X, 2)
+
+
+@program
+def a_rebuilt_optimizer_shows_a_changed_setting(see):
+    setting = {}
+    step = jax.jit(lambda state: state.params * setting["scale"])
+    for setting["scale"] in (2.0, 3.0):
+        see(lambda: step(TrainState(0, abs, X, optax.sgd(0.1), ())))
+
+
+@program
+def a_function_that_is_jitted_again_is_traced_once(see):
+    rng = np.random.default_rng(0)
+    noisy = lambda x, n: x + rng.normal()
+    for _ in range(2):
+        see(lambda: (jax.jit(noisy)(X, 1), jax.jit(noisy, static_argnums=[1])(X, 1)))
+
+
+class Config:
+    def __init__(self):
+        self.sizes = {"width": [2]}
+
+    def __eq__(self, other):
+        return self.sizes == other.sizes
+
+    def __hash__(self):
+        return 0
+
+
+@program
+def an_equal_static_argument_is_traced_once(see):
+    traces = []
+    f = jax.jit(lambda x, config: traces.append(1) or x, static_argnums=1)
+    see(lambda: [f(X, Config()), f(X, Config()), len(traces)])
+
+
+class Scaled(nnx.Module):
+    def __init__(self):
+        self.weight, self.options = nnx.Param(X), {"scale": 1.0}
+
+
+@program
+def a_static_attribute_that_is_changed_in_place(see):
+    model, f = Scaled(), nnx.jit(lambda model: model.weight[...] * model.options["scale"])
+    for model.options["scale"] in (2.0, 2.0, 3.0, 3.0):
+        see(lambda: f(model))
+    model.options = {"scale": 4.0}
+    see(lambda: f(model))
+
+
+@program
+def many_shapes_where_warnings_are_errors(see):
+    f = jax.jit(lambda x: x)
+    with warnings.catch_warnings(action="error"):
+        see(lambda: [f(np.ones(n, "f")) for n in range(17)])
+
+
+@pytest.mark.parametrize("fn", PROGRAMS)
+def test_agrees_with_upstream(fn):
+    assert_agree(lambda lib, see: fn(see), INSTALLED, errors=0)
