@@ -39,18 +39,19 @@ def run_eagerly(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return fn(*args, **kwargs)
 
 
-def run_eagerly_and_tell(fn: Callable[[], T]) -> tuple[T, bool]:
-    """`run_eagerly(fn)`, and whether that did anything otherwise than JAX would have."""
-    handled = []
+def run_eagerly_and_tell(fn: Callable[[], T]) -> tuple[T, set[Any]]:
+    """`run_eagerly(fn)`, and the primitives that it ran otherwise than JAX would have."""
+    handled = set()
 
     def noting(handler: Handler, *call: Any) -> Any:
         results = handler(*call)
-        handled.append(results is not NotImplemented)
+        if results is not NotImplemented:
+            handled.add(call[0])
         return results
 
     verify()
     with intercept({key: functools.partial(noting, h) for key, h in _HANDLERS.items()}):
-        return fn(), any(handled)
+        return fn(), handled
 
 
 def _control_flow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:

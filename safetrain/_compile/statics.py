@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from safetrain._compile.dispatch import SIGNATURES, Dispatcher, Dispatching, TracedPrograms
-from safetrain._compile.keys import Identity, compared_fields, is_plain
+from safetrain._compile.keys import Identity, Key, compared_fields, is_plain
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Call, Policy, Specialization
 from safetrain._compile.table import Table
@@ -163,8 +163,10 @@ def _key(value: Any, owners: list[Any], keeps_equals: bool) -> Hashable:
         if parts is not None:
             return kind, digest, parts
         is_a_value = kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib")
-        if is_a_value or keeps_equals or _holds_only_plain_data(value):
+        if is_a_value or _holds_only_plain_data(value):
             return kind, digest, value
+        if keeps_equals:
+            return kind, Key(value)  # Hashed once: the entry may go while Python exits.
     if not kind.__weakrefoffset__:
         return kind, digest, value
     owners.append(value)

@@ -16,6 +16,7 @@ from safetrain._install.jitted import jit
 from safetrain._install.replacement import Function, Replacement, replace
 from safetrain._jax.checks import verify
 from safetrain._jax.intercept import untransformed
+from safetrain._jax.jaxprs import INTEGER_POW
 
 _CONTROL_FLOW = {  # Each with the names of the programs that it runs.
     "cond": ("cond",),
@@ -82,8 +83,10 @@ def _linearization(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not untransformed():
             return original(*args, **kwargs)
-        results, has_control_flow = run_eagerly_and_tell(lambda: original(*args, **kwargs))
-        return (results[0], Linear(results[1]), *results[2:]) if has_control_flow else results
+        results, handled = run_eagerly_and_tell(lambda: original(*args, **kwargs))
+        if handled <= {INTEGER_POW}:
+            return results
+        return results[0], Linear(results[1]), *results[2:]
 
     return call
 

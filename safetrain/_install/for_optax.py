@@ -10,7 +10,6 @@ through `jax.lax`.
 import collections
 import functools
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -20,7 +19,6 @@ import optax
 import safetrain.optax  # noqa: F401 (fills `library`, from names that are still upstream's)
 from safetrain._compile import recompiles
 from safetrain._compile.eager import integer_power, run_eagerly
-from safetrain._compile.keys import Identity
 from safetrain._install import report
 from safetrain._install.replacement import Function, Replacement, replace
 from safetrain._jax.checks import verify
@@ -49,8 +47,8 @@ def replacements() -> list[Replacement]:
         for name, value in vars(module).items():
             if name.startswith("_"):
                 continue
-            if is_submodule(value, module):
-                modules += [value] * ("._" not in value.__name__)  # Not a private one's alias.
+            if is_submodule(value, module) and "._" not in value.__name__:
+                modules.append(value)
             elif id(value) in counterparts and callable(value) and not isinstance(value, type):
                 if id(value) not in by_original:
                     by_original[id(value)] = first = replace(module, name, _with_compiled_update)
@@ -109,10 +107,6 @@ class LiveRecipe(Recipe):
         return LiveRecipe, (self.callee, self.args, self.kwargs)
 
     @property
-    def key(self) -> Hashable:
-        return Identity(self)
-
-    @property
     def parts(self) -> Parts | None:
         first = self._first
         now = first and self._take_apart()
@@ -133,12 +127,18 @@ class LiveRecipe(Recipe):
         return None if parts is None or parts.has_numpy else parts
 
 
-class PlainInit(Init):
+class _ByIdentity:
+    """As upstream's functions are compared. A static argument then holds them weakly."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+class PlainInit(_ByIdentity, Init):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
 
-class CautiousUpdate(Update):
+class CautiousUpdate(_ByIdentity, Update):
     recipe: LiveRecipe
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -281,7 +281,8 @@ def _run_without_a_program(parts: Parts, eagerly: Callable[[], Any]) -> Any:
     """
     stage = _stage(parts.layout, [], parts.callables)
     if stage.leaks is not False:
-        result, stage.leaks = run_eagerly_and_tell(eagerly)
+        result, handled = run_eagerly_and_tell(eagerly)
+        stage.leaks = bool(handled)
         return result
     if not parts.callables:
         return eagerly()

@@ -12,10 +12,12 @@ from safetrain._jax.traces import is_staging
 
 # Other settings of these repeat the same programs at other sizes, or are the Optax table's.
 FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
+# These start Python, or rebind `jax.jit` themselves.
+NO_JIT_OF_THEIR_OWN = "import_time", "flag_start", "flag_overhead", "unchanged"
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "import_time"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in NO_JIT_OF_THEIR_OWN])
 def test_lowers_for_cuda(name, monkeypatch):
     real_jit, modules = jax.jit, []
 

@@ -171,6 +171,7 @@ def test_unjitted_derivatives_of_new_control_flow_compile_once(name):
 
 
 def test_classes_stay_upstreams():
-    before = optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(jnp.sin, X)[1])
+    square = lambda x: x**2
+    before = optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(square, 1.0)[1])
     with installed():
-        assert before == (optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(jnp.sin, X)[1]))
+        assert before == (optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(square, 1.0)[1]))
