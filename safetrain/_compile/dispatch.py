@@ -109,6 +109,10 @@ class Dispatcher:
                 raise
             except RuntimeError as error:
                 known = self.look_up(args, kwargs)
+                if known is not None and known.trips_transfer_guard(error):
+                    known.use_jax(known.jitted or jit_once(fn, self._policy.options))
+                    self._remember(known, None)
+                    return known.call(*args, **kwargs)
                 if known is not None and not known.uses_jax and any_deleted(known.captured):
                     raise CapturedArrayDeletedError(
                         f"{error} The function closes over an array that has been deleted, most "
@@ -223,7 +227,8 @@ class Dispatcher:
         # It is dropped before the guard looks, which is cheapest when nothing is left.
         program = new.program or new.part
         would_pin = hides or (new.lacks_user_code and self._weak_statics)
-        if not self._policy.like_jax or program in self._traced or would_pin:
+        is_needed = new.lacks_user_code and self._policy.retraces_like_jax  # For its derivative.
+        if not self._policy.like_jax or would_pin or (program in self._traced and not is_needed):
             new.forget_trace()
         elif program is not None:
             self._traced.add(program)

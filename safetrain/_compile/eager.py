@@ -80,6 +80,8 @@ def _integer_pow(primitive: Any, args: Any, params: dict[str, Any]) -> Any:
     global _highest_exponent
     (base,), exponent = args, params["y"]
     ordinary_maths = exponent in _FIXED_EXPONENTS and np.ndim(base) > 0
+    # Our loop takes 31 passes over the array. A few programs are cheaper.
+    ordinary_maths |= abs(exponent) <= 32 and np.size(base) > 1024
     if ordinary_maths or abs(exponent) >= 2**31:
         return NotImplemented
     if exponent > _highest_exponent:  # JAX would not have met it before.

@@ -199,6 +199,11 @@ class Specialization:
         """Whether a failed call was ours to fail, and can be made again without harm."""
         return not (self.uses_jax or self._has_effects or any_deleted([*leaves, *self.captured]))
 
+    def trips_transfer_guard(self, error: RuntimeError) -> bool:
+        """Whether what was refused may be the move of our arguments, which are JAX's constants."""
+        has_own = self._policy.like_jax and not self.uses_jax and (self._leading or self.captured)
+        return bool(has_own) and "Disallowed device-to-device transfer" in str(error)
+
     def lower_program(self, leaves: list[Any]) -> tuple[jax.stages.Lowered, list[Any]] | None:
         """The program that calls have run, if others can borrow it, and its first arguments."""
         if self.call is miss or self.uses_jax or self.program is None or self._callbacks:

@@ -20,7 +20,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from safetrain._guard.holders import find_holder
+from safetrain._guard.holders import Reach, find_holder
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.traces import current_trace, lineage, may_be_dead, trace_of
 from safetrain.errors import TracerEscapeError
@@ -70,6 +70,10 @@ class Watch:
 
         self.function, self._promotions = watched, _promotions()
 
+    def may_have_survivors(self) -> bool:
+        """Without a collection or a walk over the heap. If not, it has none."""
+        return any(ref() is not None for ref in self._traces)
+
     def has_survivors(self) -> bool:
         """Whether a tracer has outlived one of them. It may be JAX that holds it."""
         checks = (functools.partial(_has_tracers, ref, self._promotions) for ref in self._traces)
@@ -115,7 +119,7 @@ class EscapeGuard:
     def _reject(
         self, fn: Callable[..., Any], wanted: Callable[[Any], bool], kind: type[TracerEscapeError]
     ) -> None:
-        if found := find_escape(fn, lambda chain: wanted(chain[-1])):
+        if found := find_escape(fn, lambda chain: wanted(chain[-1]), Reach()):
             self.complain(*found, kind)
 
     def complain(
@@ -133,10 +137,10 @@ class EscapeGuard:
 
 
 def find_escape(
-    fn: Callable[..., Any], wanted: Callable[[list[Any]], bool]
+    fn: Callable[..., Any], wanted: Callable[[list[Any]], bool], reach: Reach
 ) -> tuple[Callable[[], Any], str] | None:
     """A weak reference to a tracer that `find_holder` finds, and what to tell the user."""
-    found = find_holder(wanted, getattr(fn, "static_arguments", None), fn)
+    found = find_holder(wanted, reach, getattr(fn, "static_arguments", None), fn)
     return found and (weakref.ref(found[0]), _message(fn, found[1], _origin(found[0])))
 
 

@@ -6,7 +6,7 @@ import gc
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,10 +16,27 @@ _CLOSED = (*JAXPR_TYPES, jax.core.Trace, types.FrameType)
 _MEMO = "_lru_cache_wrapper"
 
 
-def find_holder(wanted: Callable[[list[Any]], bool], *roots: Any) -> tuple[Any, str] | None:
-    """A wanted tracer that `roots` or any module can reach, and a description of its holder.
+class Reach(NamedTuple):
+    """How far a search goes.
 
-    JAX's own references do not count: derivative rules and caches hold tracers for good reasons.
+    Attributes:
+        enters: Whether to look into a module, given its globals. JAX's derivative rules and caches
+            hold tracers for good reasons.
+        ends: How many items to look at, at each end of a container.
+        most: After how many objects to give up.
+    """
+
+    enters: Callable[[dict[str, Any]], bool] = lambda namespace: (
+        str(namespace.get("__name__")).partition(".")[0] not in ("jax", "jaxlib")
+    )
+    ends: int = sys.maxsize
+    most: int = sys.maxsize
+
+
+def find_holder(
+    wanted: Callable[[list[Any]], bool], reach: Reach, *roots: Any
+) -> tuple[Any, str] | None:
+    """A wanted tracer that `roots` or any module can reach, and a description of its holder.
 
     Args:
         wanted: Is given the chain of objects from a root to a tracer.
@@ -30,15 +47,17 @@ def find_holder(wanted: Callable[[list[Any]], bool], *roots: Any) -> tuple[Any, 
     for module in modules:
         namespace = object.__getattribute__(module, "__dict__")
         namespaces.add(id(namespace))
-        if str(namespace.get("__name__")).partition(".")[0] in ("jax", "jaxlib"):
+        if not reach.enters(namespace):
             parents[id(module)] = parents[id(namespace)] = None
     # The function's own surroundings come first: they are small, and give the clearest path.
     for start in (roots, [*modules, contextvars.copy_context()]):
         queue = collections.deque(root for root in start if id(root) not in parents)
         parents.update((id(root), None) for root in queue)
-        while queue:
+        while queue and len(parents) < reach.most:
             holder = queue.popleft()
-            for child in _referents(holder):
+            children = _referents(holder)
+            del children[reach.ends : -reach.ends]
+            for child in children:
                 kind = type(child)
                 if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
                     continue

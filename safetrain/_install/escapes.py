@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import jax
 
 from safetrain._guard.guard import EscapeGuard, Watch, find_escape
+from safetrain._guard.holders import Reach
 from safetrain._install import state
 from safetrain._install.whose import is_users, users_call
 from safetrain.errors import TracerEscapeError, TracerEscapeWarning
@@ -20,8 +21,10 @@ from safetrain.errors import TracerEscapeError, TracerEscapeWarning
 T = TypeVar("T")
 
 _is_watching = contextvars.ContextVar("is_watching", default=False)
-# Looking for a holder takes a walk over the whole heap. Without `strict`, one for each is enough.
-_searched: set[Hashable] = set()
+_warned: set[Hashable] = set()
+# A program's own data can be millions of objects, and an escape is appended or assigned.
+_STRICT_REACH = Reach(is_users, ends=1000)
+_REACH = _STRICT_REACH._replace(most=100_000)
 
 
 class UsersEscapeGuard(EscapeGuard):
@@ -30,7 +33,7 @@ class UsersEscapeGuard(EscapeGuard):
     def run(self, fn: Callable[..., Any], trace: Callable[[Callable[..., Any]], T]) -> T:
         where = _where(fn)
         # An inner function's tracers count as the outer one's too.
-        if not state.strict and (_is_watching.get() or where in _searched):
+        if _is_watching.get() or (where in _warned and not state.strict):
             return trace(fn)
         self.complain_again()
         watch, token = Watch(fn), _is_watching.set(True)
@@ -38,12 +41,16 @@ class UsersEscapeGuard(EscapeGuard):
             result = trace(watch.function)
         finally:
             _is_watching.reset(token)
-        if watch.has_survivors():
-            _searched.add(where)
-            if found := find_escape(fn, lambda chain: watch.made(chain[-1]) and _is_users(chain)):
-                if state.strict:
-                    self.complain(*found, TracerEscapeError)
-                _warn(found[1])
+
+        def is_wanted(chain: list[Any]) -> bool:
+            return watch.made(chain[-1]) and _is_users(chain)
+
+        reach = _STRICT_REACH if state.strict else _REACH
+        if watch.may_have_survivors() and (found := find_escape(fn, is_wanted, reach)):
+            if state.strict:
+                self.complain(*found, TracerEscapeError)
+            _warned.add(where)
+            _warn(found[1])
         return result
 
     def explain(

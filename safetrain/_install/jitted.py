@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,6 @@ import jax
 
 from safetrain._compile.dispatch import Dispatching
 from safetrain._compile.jit import Jitted, given_options
-from safetrain._compile.keys import Identity
 from safetrain._compile.specialization import Policy
 from safetrain._compile.table import Table
 from safetrain._guard.guard import EscapeGuard
@@ -42,7 +42,9 @@ class SharedPjitFunction(AsUpstream, Jitted[..., Any]):
     def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
         dispatcher, self._jaxs = super()._set_up(fun, options)
         leaves, tree = jax.tree.flatten(options)
-        key = Identity(fun), tree, *leaves
+        # Each `model.apply` is a new object, equal to the others. The entry goes with the first.
+        parts = (fun.__self__, fun.__func__) if isinstance(fun, types.MethodType) else (fun,)
+        key = *map(id, parts), tree, *leaves
         return _dispatchers.get(key) or _dispatchers.add(key, dispatcher, [fun]), self._jaxs
 
     def _clear_cache(self) -> None:

@@ -16,8 +16,8 @@ from safetrain._install.whose import users_call
 # A single run of `init` compiles the same operation for each shape in a model.
 _RUNS, _IN_ALL = 5, 64
 _FOR_CONTROL_FLOW = (
-    "Its control flow is new each time, and under `vmap` or another transformation that safetrain "
-    "does not see. Wrap the whole call in `jax.jit`."
+    "Its control flow is new each time, and under `vmap`, `checkpoint` or another transformation "
+    "that is not rebound. Wrap the whole call in `jax.jit`."
 )
 _REMEDIES = {
     **dict.fromkeys(("scan", "while", "cond"), _FOR_CONTROL_FLOW),

@@ -8,12 +8,12 @@ from typing import Any
 
 _ALWAYS_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "safetrain")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
     """Whether a module's globals are those of the program that was started, or of no package."""
-    name, file = str(namespace.get("__name__")), namespace.get("__file__")
-    package = name.partition(".")[0]
+    package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
     if package in _ALWAYS_LIBRARIES:
         return False
     started = getattr(sys.modules.get("__main__"), "__package__", None) or ""
@@ -21,8 +21,7 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
         return True
     if not isinstance(file, str):
         return package not in sys.stdlib_module_names
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return not is_installed and not file.startswith(_STANDARD_LIBRARY)
+    return not (_SITE in file or _DIST in file or file.startswith(_STANDARD_LIBRARY))
 
 
 def users_call() -> tuple[FrameType, FrameType]:

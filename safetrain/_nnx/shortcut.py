@@ -108,6 +108,10 @@ class Shortcut:
             if not specialization.may_retry(list(leaves)):
                 raise
             raise Miss from None  # The dispatcher's error has the user's names in it.
+        except RuntimeError as error:
+            if not specialization.trips_transfer_guard(error):
+                raise
+            raise Miss from None
         collections.deque(map(set_value, self._variables(objects), self._values(outputs)), 0)
         for module, name, output in self._attributes:
             vars(objects[module])[name] = outputs[output]

@@ -61,6 +61,12 @@ def test_strict_rejects_it_even_under_a_librarys_jit(library, store):
                 f(1.0)
 
 
+def test_it_is_found_at_the_end_of_a_dataset_that_is_not_searched(library):
+    kept.extend([n] for n in range(150_000))
+    with installed(), pytest.warns(safetrain.TracerEscapeWarning, match=r"kept\[150000\]"):
+        jax.jit(lambda x: kept.append([[x]]))(1.0)
+
+
 def test_a_users_memo_and_object_count():
     class Model:
         def __call__(self, x):

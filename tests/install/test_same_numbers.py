@@ -1,5 +1,6 @@
 """Programs on which safetrain's own imports differ from upstream. Under `install` none may."""
 
+import functools
 import warnings
 
 import cloudpickle
@@ -68,6 +69,79 @@ def numpy_gradients_in_double_precision(see):
 @program
 def leaves_on_different_devices(see):
     steps(see, optax.sgd(0.1, momentum=0.9), [jax.device_put(X, d) for d in DEVICES[:2]], 2)
+
+
+@program
+def one_committed_leaf(see):
+    steps(see, optax.adam(0.1), [jax.device_put(X, DEVICES[1]), X], 2)
+
+
+@program
+def labels_that_follow_the_order_of_a_dict(see):
+    labels = lambda tree: {name: "ab"[i] for i, name in enumerate(tree)}
+    tx = optax.partition({"b": optax.sgd(1.0), "a": optax.set_to_zero()}, labels)
+    grads = {"embed": X, "body": X}
+    see(lambda: list(steps(see, tx, grads).inner_states))
+    see(lambda: list(optax.identity().update(grads, ())[0]))
+
+
+@program
+def a_transformation_that_counts_in_place_and_raises_once(see):
+    def update(updates, state, params=None):
+        state["steps"] += 1
+        if state["steps"] == 2:
+            raise ValueError("a bad step")
+        return updates, state
+
+    own = optax.GradientTransformation(lambda _: {"steps": jnp.zeros((), "i")}, update)
+    tx = optax.chain(own, optax.sgd(0.1))
+    state, errors = tx.init(X), []
+    for _ in range(3):
+        try:
+            tx.update(X, state)
+        except ValueError as error:
+            errors.append(str(error))
+    see(lambda: (state, errors))
+
+
+@program
+def a_gradient_through_a_rule_uses_the_calls_trace(see):
+    same, setting = jax.custom_jvp(lambda x: x), {"scale": 2.0}
+    same.defjvps(lambda tangent, *_: tangent)
+    f = jax.jit(lambda x, name: (same(x) * setting["scale"]).sum(), static_argnums=1)
+    see(lambda: (f(X, "a"), f(X, "b")))
+    setting["scale"] = 5.0
+    see(lambda: jax.value_and_grad(f)(X, "b"))
+
+
+@program
+def constants_under_a_transfer_guard(see):
+    x, table = jax.device_put(X, DEVICES[1]), np.arange(2, dtype="f")
+    model = jax.device_put(Scaled(), DEVICES[1])
+    calls = [functools.partial(jax.jit(lambda x, k=k: x * k - 1), x) for k in (1.5, 2.5)]
+    calls += [functools.partial(jax.jit(lambda x: x * table), x)]
+    calls += [functools.partial(nnx.jit(lambda model: model.weight[...] * table), model)]
+    for call in calls:
+        see(call)
+        with jax.transfer_guard("disallow"):
+            results = call(), call()
+        see(lambda: results)
+
+
+@program
+def a_method_that_is_jitted_again(see):
+    class Model:
+        scale = 1.0
+
+        def apply(self, x):
+            return x * self.scale
+
+    kept = jax.jit((model := Model()).apply)
+    see(lambda: kept(X))
+    model.scale = 2.0
+    see(lambda: jax.jit(model.apply)(X))
+    kept = None
+    see(lambda: jax.jit(model.apply)(X))
 
 
 @program
