@@ -44,11 +44,13 @@ def find_holder(
     modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
     parents: dict[int, Any] = {id(sys.modules): None}
     namespaces: set[int] = set()
+    shut: set[str] = set()
     for module in modules:
         namespace = object.__getattribute__(module, "__dict__")
         namespaces.add(id(namespace))
         if not reach.enters(namespace):
             parents[id(module)] = parents[id(namespace)] = None
+            shut.add(str(namespace.get("__name__")))
     # The function's own surroundings come first: they are small, and give the clearest path.
     for start in (roots, [*modules, contextvars.copy_context()]):
         queue = collections.deque(root for root in start if id(root) not in parents)
@@ -61,12 +63,21 @@ def find_holder(
                 kind = type(child)
                 if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
                     continue
+                if _home(child) in shut:
+                    continue
                 if not issubclass(kind, jax.core.Tracer):
                     parents[id(child)] = holder
                     queue.append(child)
                 elif wanted(chain := [child, *_ancestry(holder, parents)][::-1]):
                     return child, _describe(chain, namespaces)
     return None
+
+
+def _home(value: Any) -> str | None:
+    """For a class, or a function that closes over nothing, the module that it is part of."""
+    if type(value) is types.FunctionType and not value.__closure__:
+        return str(value.__globals__.get("__name__"))
+    return str(vars(value).get("__module__")) if issubclass(type(value), type) else None
 
 
 def _referents(holder: Any) -> list[Any]:
