@@ -23,7 +23,11 @@ PROJECTS = {
     "flax": ("tests", {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}),
     "equinox": ("tests", {}),
 }
-CAUSES: dict[str, str] = {}
+CAUSES = {
+    "tests/nnx/mutable_array_test.py::TestVariableRefMode::test_simple_jit": (
+        "it stores a tracer, which is a warning, and Flax's tests make warnings errors"
+    ),
+}
 
 Outcomes = dict[str, str]
 

@@ -209,16 +209,11 @@ def numpyro(well: bool) -> Round:
         mean: Any = numpyro.sample("mean", distributions.Normal(0.0, 5.0))
         numpyro.sample("y", distributions.Normal(mean, 1.0), obs=y)
 
-    def sampler() -> Any:
-        options: Any = {"num_warmup": 100, "num_samples": 2000, "progress_bar": False}
-        return infer.MCMC(infer.NUTS(model), **options, jit_model_args=well)
-
     def samples(key: jax.Array, y: jax.Array) -> jax.Array:
-        mcmc = sampler()
+        mcmc = infer.MCMC(infer.NUTS(model), num_warmup=100, num_samples=2000, progress_bar=False)
         mcmc.run(key, y)
         return mcmc.get_samples()["mean"]
 
-    # Even a sampler that is kept, with `jit_model_args`, compiles in every run.
     call = jax.jit(samples) if well else samples
     return lambda i: call(jax.random.key(i), 3 + _normal(400, seed=i)).mean()
 

@@ -1,7 +1,7 @@
 """What takes the place of Optax's functions.
 
-Only an un-jitted `update` changes: it runs as `safetrain.optax`'s does. All else in which that
-differs from Optax could change a program's numbers, and is left out. So RAdam keeps upstream's
+Only an un-jitted `update` changes: see `updates`. All else in which `safetrain.optax` differs
+from Optax could change a program's numbers, and is left out. So RAdam keeps upstream's
 rounding errors, and a rebuilt optimizer equals no other: a step that takes one is traced again, and
 sees whichever globals have changed. Utilities and classes, such as `MultiSteps`, compile once
 through `jax.lax`.
