@@ -23,10 +23,10 @@ PROJECTS = {
     "flax": ("tests", {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}),
     "equinox": ("tests", {}),
 }
+_STORES_A_TRACER = "it stores a tracer, which is a warning, and Flax's tests make warnings errors"
 CAUSES = {
-    "tests/nnx/mutable_array_test.py::TestVariableRefMode::test_simple_jit": (
-        "it stores a tracer, which is a warning, and Flax's tests make warnings errors"
-    ),
+    "tests/nnx/mutable_array_test.py::TestVariableRefMode::test_simple_jit": _STORES_A_TRACER,
+    "tests/nnx/rngs_test.py::TestRngs::test_rng_trace_level_constraints": _STORES_A_TRACER,
 }
 
 Outcomes = dict[str, str]

@@ -67,7 +67,7 @@ class Jitted(Generic[P, R_co]):
     def __init__(self, fun: Callable[P, R_co], options: dict[str, Any]) -> None:
         self._fun = fun
         self._dispatcher, named = self._set_up(fun, options)
-        setattr(self, "__call__", self._dispatcher.bind(fun))  # noqa: B010
+        setattr(self, "__call__", self._bound(fun))  # noqa: B010
         self.__name__, self.__qualname__ = named.__name__, named.__qualname__
         functools.update_wrapper(self, fun)
         attributes = vars(self)
@@ -86,6 +86,9 @@ class Jitted(Generic[P, R_co]):
         named: Any = originals.jit(fun, **options)  # Refuses bad options now, in JAX's words.
         kind = StaticDispatcher if has_statics(options) else Dispatcher
         return kind(*self._policy_and_guard(options, named.__qualname__)), named
+
+    def _bound(self, fun: Callable[P, R_co]) -> Callable[..., Any]:
+        return self._dispatcher.bind(fun)
 
     def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
         return Policy(options, like_jax=True, recompiles=Recompiles(name)), EscapeGuard()

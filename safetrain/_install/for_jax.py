@@ -1,19 +1,18 @@
 """What takes the place of `jax.jit`, of `jax.lax`'s control flow and of differentiation."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
 
-import safetrain
 from safetrain._compile import recompiles
 from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
 from safetrain._install import report
 from safetrain._install.jitted import jit
 from safetrain._install.replacement import Function, Replacement, replace
+from safetrain._install.tracebacks import PACKAGE, hiding_our_frames
 from safetrain._jax.checks import verify
 from safetrain._jax.intercept import untransformed
 from safetrain._jax.jaxprs import INTEGER_POW
@@ -32,7 +31,7 @@ _DERIVATIVES = "grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessia
 def replacements() -> list[Replacement]:
     verify()
     # Errors and profiles then give the user's line, and not that of a wrapper of ours.
-    source_info_util.register_exclusion(os.path.dirname(safetrain.__file__) + os.sep)
+    source_info_util.register_exclusion(PACKAGE)
     jax.monitoring.register_event_duration_secs_listener(report.on_event)
     return [
         replace(jax, "jit", lambda _: jit),
@@ -70,7 +69,7 @@ def _control_flow(original: Function) -> Function:
 def _derivative(original: Function) -> Function:
     def transform(*args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
-        ours = functools.update_wrapper(_compiled_once(made), made)
+        ours = functools.update_wrapper(hiding_our_frames(_compiled_once(made)), made)
         vars(ours).update(vars(made))  # Its `__wrapped__` is the user's function.
         return ours
 

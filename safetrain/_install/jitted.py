@@ -15,6 +15,7 @@ from safetrain._compile.table import Table
 from safetrain._guard.guard import EscapeGuard
 from safetrain._install import report
 from safetrain._install.escapes import UsersEscapeGuard
+from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax import originals
 
 # JAX keeps a trace with the function, so `jax.jit(f)(x)` in a loop traces once.
@@ -25,6 +26,10 @@ class AsUpstream:
     """For a `Jitted` that a program gets without having asked for it."""
 
     __slots__ = ()
+    _dispatcher: Dispatching
+
+    def _bound(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        return hiding_our_frames(self._dispatcher.bind(fun))
 
     def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
         noter = report.Noter(name.rpartition(".")[2])

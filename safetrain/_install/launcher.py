@@ -11,6 +11,7 @@ import types
 from typing import Any, NoReturn
 
 from safetrain._install.rebinding import install
+from safetrain._install.tracebacks import filtered, is_ours
 
 USAGE = """\
 usage: python -m safetrain [--strict] [--report] (script.py | -m module | -c command) [ARGS]
@@ -21,7 +22,6 @@ Run a program as python does, with JAX, Optax and NNX compiling each program onc
   --report  print at exit the compiles that were saved, and your lines that keep compiling
 
 Python's own options go first: python -u -m safetrain script.py"""
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def main(argv: list[str]) -> None:
@@ -120,28 +120,10 @@ def _hide_our_frames_from_the_hook() -> None:
 
     def show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         sys.excepthook = hook
-        while traceback is not None and not _is_ours(traceback):  # Those that started us.
-            traceback = traceback.tb_next
-        sys.last_traceback = traceback = _without_our_frames(traceback)
+        for is_launchers in (False, True):  # First `runpy`'s frames that started us, then ours.
+            while traceback is not None and is_ours(traceback) == is_launchers:
+                traceback = traceback.tb_next
+        sys.last_traceback = traceback = filtered(traceback)
         hook(kind, error.with_traceback(traceback), traceback)
 
     sys.excepthook = show
-
-
-def _is_ours(traceback: types.TracebackType) -> bool:
-    return traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE)
-
-
-def _without_our_frames(first: types.TracebackType | None) -> types.TracebackType | None:
-    """The launcher's always go. The others stay if the error came from one of them."""
-    entries: list[types.TracebackType] = []
-    while first is not None:
-        if entries or not _is_ours(first):
-            entries.append(first)
-        first = first.tb_next
-    if entries and not _is_ours(entries[-1]):
-        entries = [each for each in entries if not _is_ours(each)]
-    result = None
-    for each in reversed(entries):
-        result = types.TracebackType(result, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return result

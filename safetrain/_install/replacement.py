@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from safetrain._install import state
+from safetrain._install.tracebacks import hiding_our_frames
 
 Function = Callable[..., Any]
 
@@ -22,10 +23,10 @@ def replace(module: ModuleType, name: str, make: Callable[[Function], Function])
     original = getattr(module, name)
     installed = make(original)
 
-    @functools.wraps(original, updated=())
-    def ours(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: Any, **kwargs: Any) -> Any:
         return (installed if state.is_installed else original)(*args, **kwargs)
 
+    ours = functools.update_wrapper(hiding_our_frames(either), original, updated=())
     # A pickle then names the public function, and so opens with safetrain or without.
     ours.__module__, ours.__qualname__ = module.__name__, name
     return Replacement(module, name, original, ours)

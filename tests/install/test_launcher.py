@@ -140,7 +140,7 @@ def test_workers_have_it_too(folder):
 @pytest.mark.full
 def test_in_a_notebook():
     cells = "%load_ext safetrain", "import jax", "ours = jax.jit", "%unload_ext safetrain"
-    cells += ("print(ours.__code__.co_name, jax.jit is ours.__wrapped__)",)
+    cells += ("print(ours.__module__, jax.jit is ours.__wrapped__)",)
     code = "from IPython import InteractiveShell as Shell\n"
     code += f"for cell in {cells}: Shell.instance().run_cell(cell).raise_error()"
-    assert python("-c", code).stdout == "ours True\n"
+    assert python("-c", code).stdout == "jax True\n"

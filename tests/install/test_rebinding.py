@@ -1,6 +1,7 @@
 import inspect
 import pickle
 import sys
+import traceback
 import types
 
 import chex
@@ -101,14 +102,14 @@ def test_it_says_which_libraries_it_is_too_late_for(monkeypatch):
 )
 def test_imports_may_come_in_any_order_and_start_no_back_end(first):
     rest = "import jax, optax; from flax import nnx; import safetrain.optax, safetrain.nnx"
-    check = "print({f.__code__.co_name for f in (jax.jit, jax.lax.scan, optax.adam, nnx.jit)})"
+    check = "print({f.__globals__['__package__'] for f in (jax.jit, optax.adam, nnx.jit)})"
     check += (
         "; print(type(jax.__loader__).__name__, safetrain.optax.sgd(1) == safetrain.optax.sgd(1))"
     )
     for steps in ([first, "safetrain.install()"], ["safetrain.install()", first]):
         code = "; ".join(["import safetrain", *steps, rest, check])
         done = python("-W", "error", "-c", code, JAX_PLATFORMS="none_such")
-        assert (done.stdout, done.stderr) == ("{'ours'}\nSourceFileLoader True\n", "")
+        assert (done.stdout, done.stderr) == ("{'safetrain._install'}\nSourceFileLoader True\n", "")
 
 
 @pytest.mark.full
@@ -139,6 +140,24 @@ def test_a_jitted_function_passes_for_jaxs():
         for bad in (lambda: jax.jit(3), lambda: jax.jit(double, 0), lambda: jax.jit(statics=0)):
             with pytest.raises(TypeError, match=r"callable|jit\(\)"):
                 bad()
+
+
+def test_a_caught_error_has_no_frame_of_ours_unless_jaxs_filter_is_off():
+    def files():
+        fails = lambda x, n: jax.lax.cond(True, lambda: {}[0], lambda: x)
+        with pytest.raises(KeyError) as caught:
+            jax.grad(jax.jit(fails, static_argnums=1))(1.0, 2)
+        return {frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)}
+
+    before = jax.config.jax_traceback_filtering
+    with installed():
+        try:
+            jax.config.update("jax_traceback_filtering", "quiet_remove_frames")
+            assert files() == {__file__}
+            jax.config.update("jax_traceback_filtering", "off")
+            assert any(file.endswith("dispatch.py") for file in files())
+        finally:
+            jax.config.update("jax_traceback_filtering", before)
 
 
 DERIVATIVES = {

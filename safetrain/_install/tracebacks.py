@@ -1,0 +1,42 @@
+"""Keep our frames out of a program's tracebacks. JAX has no public way to add to its own filter."""
+
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def hiding_our_frames(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fn(*args, **kwargs)
+        except Exception as error:
+            error.__traceback__ = filtered(error.__traceback__)
+            raise
+
+    return call
+
+
+def filtered(first: TracebackType | None) -> TracebackType | None:
+    """The traceback with our frames treated as `JAX_TRACEBACK_FILTERING` says JAX's are."""
+    mode = getattr(getattr(sys.modules.get("jax"), "config", None), "jax_traceback_filtering", "")
+    entries, entry = [], first
+    while entry is not None:
+        if not is_ours(entry):
+            entries.append(entry)
+        elif mode == "tracebackhide":
+            entry.tb_frame.f_locals["__tracebackhide__"] = True
+        entry = entry.tb_next
+    if mode in ("off", "tracebackhide"):
+        return first
+    result = None
+    for each in reversed(entries):
+        result = TracebackType(result, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return result
+
+
+def is_ours(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_filename.startswith(PACKAGE)
