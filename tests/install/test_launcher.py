@@ -9,6 +9,8 @@ import pytest
 from tests.probes import python
 
 FLAG = "-m", "safetrain"
+# A process that is started in the background ignores the signal.
+CTRL_C = "from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)"
 DESCRIBE = """\
 import atexit, os, pickle, sys
 class Local: pass
@@ -69,7 +71,7 @@ def test_commands_and_pythons_own_options(folder):
         ("def f():\n    try: 1 / 0\n    except Exception as e: raise KeyError(2) from e\nf()", 1),
         ("import sys; sys.excepthook = lambda *e: print(e[2].tb_frame.f_code.co_name); 1 / 0", 1),
         ("def (:", 1),
-        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        (CTRL_C, -signal.SIGINT),
     ],
     ids=["code", "message", "exception", "hook", "syntax", "ctrl-c"],
 )
