@@ -28,5 +28,5 @@ def replace(module: ModuleType, name: str, make: Callable[[Function], Function])
 
     ours = functools.update_wrapper(hiding_our_frames(either), original, updated=())
     # A pickle then names the public function, and so opens with safetrain or without.
-    ours.__module__, ours.__qualname__ = module.__name__, name
+    ours.__module__, ours.__name__, ours.__qualname__ = module.__name__, name, name
     return Replacement(module, name, original, ours)

@@ -97,9 +97,13 @@ def _is_users_callable(value: Any) -> bool:
 
 
 class _ByIdentity:
-    """As upstream's functions are compared. A static argument then holds them weakly."""
+    """As upstream's functions are compared and shown. A static argument then holds them weakly."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+    __wrapped__: Function
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
 
 
 class PlainInit(_ByIdentity, Init):

@@ -1,5 +1,6 @@
 import inspect
 import pickle
+import re
 import sys
 import traceback
 import types
@@ -187,6 +188,13 @@ def test_unjitted_derivatives_of_new_control_flow_compile_once(name):
     with compiles() as upstream:
         chex.assert_trees_all_close(ours, derivative())
     assert upstream
+
+
+def test_an_optimizer_is_shown_as_upstreams():
+    shown = lambda: re.sub("0x[0-9a-f]+", "", repr(optax.nadam(0.1)))  # A `functools.partial`.
+    before = shown()
+    with installed():
+        assert shown() == before and optax.nadam.__name__ == "nadam"
 
 
 def test_classes_stay_upstreams():
