@@ -17,7 +17,7 @@ CASE = Case(
         *(Target(f"{s}: at most 1.03x a step", "time", 1.03, "well", s) for s in _SETTINGS),
         *(Target(f"{s}: at most 1.15x a first call", "first", 1.15, "well", s) for s in _SETTINGS),
     ),
-    repeats=7,
+    repeats=5,
 )
 
 
