@@ -62,7 +62,8 @@ def _all_compiles(run: Run) -> float | None:
 
 
 def seconds(value: float) -> str:
-    unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
+    length = abs(value)  # A difference can be negative.
+    unit, scale = ("s", 1) if length >= 1 else ("ms", 1e3) if length >= 1e-3 else ("µs", 1e6)
     return f"{number(value * scale)} {unit}"
 
 
