@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-# What these jit for themselves has no user's function in it, so it never piles up.
-_OF_THE_STACK = ("jax", "jaxlib", "optax", "flax", "safetrain")
+from safetrain._install.whose import STACK
 
 
 def too_late_for(originals: Iterable[Any]) -> list[str]:
@@ -14,7 +13,7 @@ def too_late_for(originals: Iterable[Any]) -> list[str]:
     taken, late = set(map(id, originals)), set()
     for name, module in list(sys.modules.items()):
         package, is_experimental = name.partition(".")[0], name.startswith("jax.experimental.")
-        if package in sys.stdlib_module_names or (package in _OF_THE_STACK and not is_experimental):
+        if package in sys.stdlib_module_names or (package in STACK and not is_experimental):
             continue
         values = _attributes(module)
         # A method, or a wrapper such as Equinox's, holds the jitted function one level down.
@@ -43,4 +42,5 @@ def _home(jitted: Any) -> str:
 
 
 def _is_outside_the_stack(module: str) -> bool:
-    return module.partition(".")[0] not in _OF_THE_STACK
+    """What the stack jits for itself has no user's function in it, so it never piles up."""
+    return module.partition(".")[0] not in STACK

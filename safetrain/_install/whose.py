@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-_ALWAYS_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "safetrain")
+STACK = ("jax", "jaxlib", "flax", "optax", "safetrain")
+"""Libraries, wherever they are installed."""
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 
@@ -14,7 +16,7 @@ _SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 def is_users(namespace: Mapping[str, Any]) -> bool:
     """Whether a module's globals are those of the program that was started, or of no package."""
     package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
-    if package in _ALWAYS_LIBRARIES:
+    if package in STACK:
         return False
     started = getattr(sys.modules.get("__main__"), "__package__", None) or ""
     if package in ("__main__", "__mp_main__", started.partition(".")[0]):
