@@ -8,6 +8,7 @@ import pytest
 import safetrain
 from benchmarks.cases import NAMES
 from benchmarks.spec import Size
+from safetrain._jax import originals
 from safetrain._jax.traces import is_staging
 
 # Other settings of these repeat the same programs at other sizes, or are the Optax table's.
@@ -43,7 +44,8 @@ def test_lowers_for_cuda(name, monkeypatch):
             raise StopIteration  # What is compiled ahead of time has no other program.
 
     module = importlib.import_module(f"benchmarks.cases.{name}")
-    monkeypatch.setattr(jax, "jit", Exporting)
+    monkeypatch.setattr(jax, "jit", Exporting)  # For the upstream variants.
+    monkeypatch.setattr(originals, "jit", Exporting)  # For safetrain's.
     try:
         for setting in module.CASE.settings[: FEW.get(name)]:
             for variant in module.CASE.variants.keys() & {"well", "safetrain", "safetrain_remat"}:
