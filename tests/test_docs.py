@@ -87,6 +87,7 @@ def test_the_classifiers_learn(name):
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["accuracy"] > 0.85
 
 
+@pytest.mark.full
 def test_the_em_loop_climbs(capsys):
     runpy.run_path(str(ROOT / "examples" / "em_loop.py"))
     values = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]

@@ -41,6 +41,7 @@ def test_every_optax_name_has_its_signature_and_docstring():
         assert optax.dpsgd is optax.contrib.dpsgd
 
 
+@pytest.mark.full
 def test_a_new_optax_name_appears_by_itself():
     code = """
 import optax
@@ -60,6 +61,7 @@ def test_the_stubs_are_current():
         assert names(text) <= names(path.read_text()), "run `python -m tools.stubs`"
 
 
+@pytest.mark.full
 def test_optaxs_own_tests_can_be_pointed_at_us():
     output = python("-m", "tools.optax_tests", "transforms__combining_test.py").stdout
     assert re.search(r"\b[1-9]\d* of \d+ tests called safetrain", output), output

@@ -44,6 +44,7 @@ def test_interrupt_resume_report_and_compare(tmp_path):
     assert python("-m", "benchmarks", "--compare", tmp_path, tmp_path).stdout.count("tie") == 3
 
 
+@pytest.mark.full
 def test_asking_for_a_gpu_without_one(tmp_path):
     out = tmp_path / "out"
     done = python(

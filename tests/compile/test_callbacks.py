@@ -154,6 +154,7 @@ def test_a_loop_with_a_callback_compiles_once():
         assert [run(1), run(2)] == [[1, 3], [1, 4]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("lax", "kept"), [(safetrain.lax, 0), (jax.lax, 5)])
 def test_a_loop_that_cannot_be_shared_goes_with_its_body(lax, kept):
     def run():

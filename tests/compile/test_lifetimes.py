@@ -50,6 +50,7 @@ def test_fewer_long_programs_are_kept_after_one_use():
         assert live_programs() - before == safetrain.cache_info().size == 3
 
 
+@pytest.mark.full
 def test_a_rotation_compiles_nothing_from_its_third_round_even_among_programs_used_once():
     counts = []
     for turn in range(4):

@@ -345,6 +345,7 @@ def test_a_sweep_compiles_nothing_from_its_third_trial(user):
         assert_same(result, theirs(n), rtol=1e-4)
 
 
+@pytest.mark.full
 def test_a_sweep_over_dropout_rates_fits_as_it_does_without_sharing():
     def trial(i):
         rngs = nnx.Rngs(0)

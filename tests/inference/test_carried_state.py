@@ -105,6 +105,7 @@ def test_state_is_not_carried_through_a_transformation():
     assert predict() == 1
 
 
+@pytest.mark.full
 def test_a_key_that_is_drawn_and_not_used_does_not_bar_transformations():
     class Noisy(nnx.RNN):
         def noise(self):
@@ -141,6 +142,7 @@ class Recurrent(nn.Module):
         return y
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("lift", [lambda kind: kind, nn.remat, nn.jit])
 def test_linens_variables_are_carried_and_what_it_sows_is_not(lift):
     model, mutable = nn.Sequential([lift(Recurrent)(name="cell")]), ["memory", "losses"]

@@ -180,6 +180,7 @@ def test_a_variable_that_holds_a_tuple_takes_the_shortcut(walks):
     assert (walks, model.cache.get_value()) == ([], (2, {"v": 3}))
 
 
+@pytest.mark.full
 def test_the_first_call_may_be_under_a_mesh():
     code = "import jax; from safetrain import nnx; jax.set_mesh(jax.make_mesh((2,), ('x',)))\n"
     code += "assert nnx.jit(lambda x: 2 * x)(1) == 2"
@@ -235,6 +236,7 @@ def test_a_model_whose_lambda_refers_to_it_is_freed(mode):
     assert (theirs() is not None, ours() is not None) == (True, False)
 
 
+@pytest.mark.full
 @in_every_mode
 def test_the_arrays_in_a_dropped_models_lambda_go_when_the_next_model_comes(mode):
     def tables_kept(step):

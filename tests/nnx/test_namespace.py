@@ -32,6 +32,7 @@ def test_submodules_can_be_imported():
     assert Linear is flax.nnx.Linear and jit.func is nnx.jit
 
 
+@pytest.mark.full
 def test_a_new_flax_name_appears_by_itself():
     python("-c", "import flax.nnx; flax.nnx.Newest = 1; from safetrain.nnx import Newest")
 

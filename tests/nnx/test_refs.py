@@ -52,6 +52,7 @@ def repeated(tmp_path):
     return results, [model, rngs, nnx.stack_layers(nnx.unstack_layers(nnx.state(model)))]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("run", [jitted, fitted, predicted, repeated])
 def test_references_change_nothing(run, tmp_path):
     found = []

@@ -229,6 +229,7 @@ def test_compile_once_frees_what_the_transformation_captured():
         assert live_bytes() == before
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "make",
     [

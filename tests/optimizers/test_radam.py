@@ -122,6 +122,7 @@ def test_the_probe_sees_upstreams_leak():
     assert sum("integer_pow" in name for name in names) >= 6
 
 
+@pytest.mark.full
 def test_gradients_through_the_optimizer():
     grads = gradients(9, "d").at[:, 0].set(0)
 

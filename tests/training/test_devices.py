@@ -34,6 +34,7 @@ def test_batches_are_split():
     assert placement.batches(np.ones((1, 1, 8, 3))).addressable_data(0).shape == (1, 1, 2, 3)
 
 
+@pytest.mark.full
 def test_parameters_pinned_to_a_device_stay_there():
     device = jax.devices("cpu")[3]
     assert script.run(jax.device_put(start(), device)).params["w"].devices() == {device}

@@ -81,6 +81,7 @@ def test_optimizers_with_other_conventions(name):
     assert history[-1] < 0.9 * history[0]
 
 
+@pytest.mark.full
 def test_a_large_model_is_the_same_as_a_hand_loop(either_step):
     params = {**start(), "unused": jnp.zeros((1 << 20) + 1)}
     result = fit(loss, params, ADAM, DATA, epochs=3, batch_size=8, shuffle=False)
@@ -158,6 +159,7 @@ def test_nnx_is_trained_as_its_own_loop_would_and_left_alone(either_step):
     assert result.history["val_loss"] == pytest.approx([float(objective(model, DATA))], rel=1e-5)
 
 
+@pytest.mark.full
 def test_equinox_integer_and_complex_leaves():
     model = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.25), jnp.arange(4), 1j
 

@@ -74,6 +74,7 @@ def test_any_key_can_name_a_leaf(tmp_path):
     assert_identical(run(2, checkpoint_dir=tmp_path), run(2))
 
 
+@pytest.mark.full
 def test_another_process_loads_without_the_model_or_data(tmp_path):
     result = script.run(checkpoint_dir=tmp_path)
     code = f"import safetrain as s; print(s.load_checkpoint('{tmp_path}').params['b'].tolist())"

@@ -18,6 +18,7 @@ from tests.training.common import DATA, X, batches, loss, module_loss, network, 
 ADAMW = optax.adamw(0.05, weight_decay=0.1)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("wrap", "pick"),
     [
@@ -152,6 +153,7 @@ def test_chained_optimizers_get_all_that_each_needs():
     assert result.history["loss"][2] < result.history["loss"][0]
 
 
+@pytest.mark.full
 def test_memory_kinds_are_kept(either_step, tmp_path):
     whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
     places = {"w": whole.with_memory_kind("pinned_host"), "b": whole}
@@ -185,6 +187,7 @@ def run_dropping(model, x):
     return jax.vmap(lambda row: model(row, key=jax.random.key(0)))(x)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("build", "run"), [(network, lambda model, x: model(x)), (dropping, run_dropping)]
 )

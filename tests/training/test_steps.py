@@ -65,6 +65,7 @@ def test_a_stream_that_ends_early_warns():
         assert fit(loss, start(), ADAM, iter(batches(11)), steps=5).steps == 2
 
 
+@pytest.mark.full
 def test_a_run_that_ended_between_entries_goes_on_as_if_it_had_not(tmp_path):
     options = {"batch_size": 8, "eval_every": 4, "validation_data": DATA, "patience": 9}
     run = functools.partial(fit, noisy_loss, start(), ADAM, DATA, **options)
