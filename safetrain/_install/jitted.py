@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
 from safetrain._compile.dispatch import Dispatching
 from safetrain._compile.jit import Jitted, given_options
-from safetrain._compile.specialization import Policy
+from safetrain._compile.signature import Args, Kwargs
+from safetrain._compile.specialization import Call, Policy, Specialization
 from safetrain._compile.table import Table
 from safetrain._guard.guard import EscapeGuard
 from safetrain._install import report
@@ -39,6 +40,38 @@ class AsUpstream:
         return policy, UsersEscapeGuard()
 
 
+class _OfMethod:
+    """The dispatcher of a bound method, chosen when it is first used, as JAX chooses a trace.
+
+    Each `model.apply` is a new object, equal to the others, and their entry goes with the first.
+    In `self.step = jax.jit(self._step)` that one dies after we are built, and before we are called.
+    """
+
+    def __init__(
+        self, method: types.MethodType, options: tuple[Hashable, ...], own: Dispatching
+    ) -> None:
+        self._method, self._own = method, own
+        self._key = id(method.__self__), id(method.__func__), *options
+        hash(self._key)  # Now, while `jit` can still leave it to JAX.
+
+    @functools.cached_property
+    def _chosen(self) -> Dispatching:
+        return _dispatchers.get(self._key) or _dispatchers.add(self._key, self._own, [self._method])
+
+    def bind(self, fn: Call) -> Call:
+        bound = functools.cache(lambda: self._chosen.bind(fn))
+        return lambda *args, **kwargs: bound()(*args, **kwargs)
+
+    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
+        return self._chosen.trace(fn, args, kwargs)
+
+    def specializations(self) -> list[Specialization]:
+        return self._chosen.specializations()
+
+    def clear(self) -> None:
+        self._chosen.clear()
+
+
 class SharedPjitFunction(AsUpstream, Jitted[..., Any]):
     """What `jax.jit` returns. Chex knows a jitted function by the name of its type."""
 
@@ -47,9 +80,9 @@ class SharedPjitFunction(AsUpstream, Jitted[..., Any]):
     def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
         dispatcher, self._jaxs = super()._set_up(fun, options)
         leaves, tree = jax.tree.flatten(options)
-        # Each `model.apply` is a new object, equal to the others. The entry goes with the first.
-        parts = (fun.__self__, fun.__func__) if isinstance(fun, types.MethodType) else (fun,)
-        key = *map(id, parts), tree, *leaves
+        if isinstance(fun, types.MethodType):
+            return _OfMethod(fun, (tree, *leaves), dispatcher), self._jaxs
+        key = id(fun), tree, *leaves
         return _dispatchers.get(key) or _dispatchers.add(key, dispatcher, [fun]), self._jaxs
 
     def _clear_cache(self) -> None:

@@ -25,6 +25,24 @@ def test_what_a_dropped_function_closed_over_is_freed_at_once():
             assert live_bytes() == before
 
 
+def test_a_replaced_method_frees_its_object_at_once():
+    class Model:
+        def apply(self, x):
+            return self.weights * x
+
+    with installed(), gc_off():
+        model = Model()
+        model.weights = jnp.ones(4096)
+        refs = weakref.ref(model), weakref.ref(model.weights)
+        for _ in range(2):
+            jitted = jax.jit(model.apply)
+            assert jitted(2.0)[0] == 2
+        del model
+        assert all(ref() is not None for ref in refs)
+        del jitted
+        assert all(ref() is None for ref in refs)
+
+
 def test_a_static_optimizer_goes_with_its_schedule():
     with installed():
         step = eqx.filter_jit(lambda tx, x: tx.update(x, tx.init(x))[0])
