@@ -34,7 +34,7 @@ class _Intercept(jax.core.Trace):
         way here, and go on taking it outside.
         """
         is_for_flax = sys._getframe(1).f_code is jex.get_opaque_trace_state.__code__
-        return self.parent_trace._weakref if is_for_flax else self._own_weakref
+        return _outside_interception(self)._weakref if is_for_flax else self._own_weakref
 
     @_weakref.setter
     def _weakref(self, ref: "weakref.ref[_Intercept]") -> None:
@@ -77,7 +77,10 @@ def intercept(handlers: Mapping[Any, Handler]) -> Iterator[None]:
 
 def untransformed() -> bool:
     """Whether no JAX transformation encloses the caller."""
-    trace = jex.find_top_trace(())
+    return _outside_interception(jex.find_top_trace(())) is EVAL_TRACE
+
+
+def _outside_interception(trace: Any) -> Any:
     while type(trace) is _Intercept:
         trace = trace.parent_trace
-    return trace is EVAL_TRACE
+    return trace

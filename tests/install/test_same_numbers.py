@@ -145,6 +145,47 @@ def a_method_that_is_jitted_again(see):
 
 
 @program
+def a_jitted_method_that_is_replaced_to_see_a_change(see):
+    class Trainer:
+        def set_rate(self, rate, **options):
+            self.rate = rate
+            self.step = jax.jit(self.update, **options)
+
+        def update(self, x, n):
+            return x - self.rate * n
+
+    trainer, model = Trainer(), nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    for options in ({}, {"static_argnums": 1}):
+        for rate in (1.0, 2.0, 3.0):
+            trainer.set_rate(rate, **options)
+            see(lambda: trainer.step(X, 1))
+    for _ in range(3):
+        model.bias[...] += 1
+        predict = jax.jit(model.__call__)
+        see(lambda: predict.lower(X).compile()(X))
+        see(lambda: predict(X))
+
+
+@program
+def nnx_state_that_changes_in_a_chain_or_a_backward_rule(see):
+    rngs, norm = nnx.Rngs(0), nnx.metrics.Average()
+    noise = optax.stateless(lambda grads, _: grads + rngs.normal(grads.shape))
+    steps(see, optax.chain(optax.chain(noise), optax.sgd(0.1)), X, 2)
+
+    @jax.custom_vjp
+    def tap(x):
+        return x
+
+    def backward(_, grads):
+        norm.update(values=jnp.linalg.norm(grads))
+        return (grads,)
+
+    tap.defvjp(lambda x: (x, None), backward)
+    see(lambda: nnx.grad(lambda model: tap(model.weight[...]).sum())(Scaled())["weight"][...])
+    see(norm.compute)
+
+
+@program
 def a_weakly_typed_initial_state(see):
     see(lambda: optax.scale_by_zoom_linesearch(2).init(X))
 
