@@ -41,6 +41,10 @@ def without_copies(
     return [_free_copy(array) if must_copy(array) else array for array in captured]
 
 
+def any_committed(captured: Sequence[Any]) -> bool:
+    return any(map(_committed_devices, captured))
+
+
 def _committed_devices(array: Any) -> set[Any] | None:
     is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     return array.sharding.device_set if is_concrete and array.committed else None

@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from safetrain._compile import cache, recompiles
 from safetrain._compile.callbacks import Callbacks
-from safetrain._compile.captured import as_constants, without_copies
+from safetrain._compile.captured import any_committed, as_constants, without_copies
 from safetrain._compile.convention import Convention
 from safetrain._compile.fingerprint import Fingerprint, fingerprint
 from safetrain._compile.lifting import with_literals
@@ -154,6 +154,8 @@ class Specialization:
         if is_first and self._policy.like_jax and any_deleted(self.captured):
             return self.use_jax()  # It may have read them when it was lowered.
         if is_staging():  # The captured arrays become the enclosing function's.
+            if is_first and self._policy.like_jax and any_committed(self.captured):
+                self._fix_constants()  # As operands, they would tie an un-jitted loop to a device.
             self.part = self.part or self._find_part()
             if self.part is None:
                 return None

@@ -147,6 +147,16 @@ def captured_arrays_and_devices(lib, see, size):
                 see(lambda: lib.jit(lambda x: x + w)(1.0))
 
 
+@program(size=(0, 4))
+def a_loop_over_a_function_that_captures_a_committed_array(lib, see, size):
+    w = jax.device_put(ones(size, 2.0), DEVICES[1])
+    f = lib.jit(lambda x: x * w)
+    for x in (ones(), jax.device_put(ones(), DEVICES[0])):
+        see(lambda: lib.lax.scan(lambda x, _: (f(x), None), x, length=2))
+        see(lambda: lib.lax.cond(True, f, abs, x))
+    see(lambda: f(ones()))
+
+
 @program()
 def captured_arrays_of_every_type(lib, see):
     weak, key = jnp.full(4, 2.0), jax.random.key(1)
