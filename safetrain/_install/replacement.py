@@ -1,6 +1,7 @@
 """A function of ours, under the name of one of upstream's."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ def replace(module: ModuleType, name: str, make: Callable[[Function], Function])
         return (installed if state.is_installed else original)(*args, **kwargs)
 
     ours = functools.update_wrapper(hiding_our_frames(either), original, updated=())
+    # For `inspect.getfullargspec`, which does not follow `__wrapped__`.
+    vars(ours)["__signature__"] = inspect.signature(original)
     # A pickle then names the public function, and so opens with safetrain or without.
     ours.__module__, ours.__name__, ours.__qualname__ = module.__name__, name, name
     return Replacement(module, name, original, ours)

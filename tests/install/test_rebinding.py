@@ -36,6 +36,8 @@ def test_only_public_names_change_and_all_come_back():
         for key in changed:
             assert not any(part.startswith("_") for part in [*key[0].split("."), key[1]]), key
             assert inspect.signature(once[key]) == inspect.signature(before[key]), key
+            spec = inspect.getfullargspec(inspect.unwrap(before[key]))
+            assert inspect.getfullargspec(once[key]) == spec, key
             assert once[key].__doc__ == before[key].__doc__, key
             assert pickle.loads(pickle.dumps(once[key])) is once[key], key
         assert b"safetrain" not in pickle.dumps([once[key] for key in changed])
