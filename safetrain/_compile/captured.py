@@ -41,8 +41,12 @@ def without_copies(
     return [_free_copy(array) if must_copy(array) else array for array in captured]
 
 
-def any_committed(captured: Sequence[Any]) -> bool:
-    return any(map(_committed_devices, captured))
+def without_devices(captured: Sequence[Any]) -> list[Any]:
+    """The arrays themselves, except those that would tie an un-jitted loop to a device."""
+    return [
+        _free_copy(array) if _committed_devices(array) and is_embedded(array) else array
+        for array in captured
+    ]
 
 
 def _committed_devices(array: Any) -> set[Any] | None:

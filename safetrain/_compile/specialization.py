@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from safetrain._compile import cache, recompiles
 from safetrain._compile.callbacks import Callbacks
-from safetrain._compile.captured import any_committed, as_constants, without_copies
+from safetrain._compile.captured import as_constants, without_copies, without_devices
 from safetrain._compile.convention import Convention
 from safetrain._compile.fingerprint import Fingerprint, fingerprint
 from safetrain._compile.lifting import with_literals
@@ -154,8 +154,8 @@ class Specialization:
         if is_first and self._policy.like_jax and any_deleted(self.captured):
             return self.use_jax()  # It may have read them when it was lowered.
         if is_staging():  # The captured arrays become the enclosing function's.
-            if is_first and self._policy.like_jax and any_committed(self.captured):
-                self._fix_constants()  # As operands, they would tie an un-jitted loop to a device.
+            if is_first and self._policy.like_jax:
+                self._replace_captured(without_devices(self.captured))
             self.part = self.part or self._find_part()
             if self.part is None:
                 return None
@@ -165,7 +165,7 @@ class Specialization:
             return None
         if self.call is miss:
             if self._policy.like_jax:
-                self._fix_constants()
+                self._replace_captured(as_constants(self.captured))
             else:
                 self.captured = without_copies(self.captured, leaves, self._donated)
             self._run = self._call_of_program()
@@ -214,8 +214,7 @@ class Specialization:
         args, kwargs = self._convention.arguments(first, leaves)
         return self.program.jitted.lower(*args, **kwargs), first
 
-    def _fix_constants(self) -> None:
-        copies = as_constants(self.captured)
+    def _replace_captured(self, copies: list[Any]) -> None:
         if self._trace is not None:  # So that it can be lowered after the originals are donated.
             swap_consts(self._trace, dict(zip(map(id, self.captured), copies, strict=True)))
         self.captured = copies

@@ -158,6 +158,15 @@ def a_loop_over_a_function_that_captures_a_committed_array(lib, see, size):
 
 
 @program()
+def a_numpy_array_beside_a_committed_one_changes_between_loops(lib, see):
+    w, shift = jax.device_put(ones(), DEVICES[1]), np.zeros(4, np.float32)
+    f = lib.jit(lambda x: x * w + shift)
+    for _ in range(2):
+        see(lambda: np.array(lib.lax.scan(lambda x, _: (f(x), None), ones(), length=2)[0]))
+        shift += 1
+
+
+@program()
 def captured_arrays_of_every_type(lib, see):
     weak, key = jnp.full(4, 2.0), jax.random.key(1)
     for place in (lambda x: x, lambda x: jax.device_put(x, DEVICES[1])):
