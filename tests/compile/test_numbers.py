@@ -233,8 +233,18 @@ def test_the_gradient_of_a_fresh_function_with_new_numbers_compiles_nothing():
 
 
 def rounded_otherwise(n):
-    """XLA computes a constant while it compiles, by another method than when it runs."""
-    return lambda x: x * jnp.tanh(jnp.arange(1000.0) * n / 999)
+    """XLA computes a constant while it compiles, by another method than when it runs.
+
+    Which of these then round otherwise depends on its version and the processor. One is enough.
+    """
+    return lambda x: jnp.stack(
+        [
+            x * jnp.tanh(jnp.arange(1000.0) * n / 999),
+            x * jax.lax.erf(n),
+            x * (jnp.float32(n) * n - 0.49),
+            x * n * 1.7,
+        ]
+    )
 
 
 def test_the_first_program_is_jaxs_to_the_bit_and_so_is_any_without_sharing():
