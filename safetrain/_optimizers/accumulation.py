@@ -1,5 +1,6 @@
-"""`MultiSteps`, with the inner optimizer run on the emitting step alone."""
+"""`MultiSteps`, with the inner optimizer run on the emitting step alone where that is faster."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from safetrain._compile.staging import Staged
+from safetrain._jax import jaxprs
 from safetrain._optimizers.wrappers import library_function
 from safetrain.errors import InvalidArgumentError
 
@@ -49,9 +51,38 @@ def multi_steps(
     return optax.GradientTransformationExtraArgs(upstream.init, update)
 
 
-def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> tuple[Any, Any, Any]:
+def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> Any:
     """The updates, inner state and totals: from `inner_step` and zeroed, or zero and unchanged."""
     step = Staged(inner_step, (totals, inner_state))
+    branching = functools.partial(_by_branch, step)
+    if not _is_cheap(step):
+        return branching(emitting, totals, inner_state)
+    # A GPU's host would wait for the branch's condition, which takes longer than such a step.
+    selecting = functools.partial(_by_selection, step)
+    return jax.lax.platform_dependent(
+        emitting, totals, inner_state, cuda=selecting, rocm=selecting, default=branching
+    )
+
+
+def _is_cheap(step: Staged) -> bool:
+    """Whether it has no product of matrices, loop or callback, so that running it costs little."""
+    dear = *jaxprs.CONTROL_FLOW, jax.lax.dot_general_p
+    return not step.jaxpr.effects and not any(
+        eqn.primitive in dear or jaxprs.is_callback(eqn) for eqn in jaxprs.all_equations(step.jaxpr)
+    )
+
+
+def _by_selection(step: Staged, emitting: Any, totals: Any, inner_state: Any) -> Any:
+    final, state = step.evaluate(totals, inner_state)
+    either = functools.partial(jnp.where, emitting)
+    return (
+        jax.tree.map(lambda x: either(x, jnp.zeros_like(x)), final),
+        jax.tree.map(either, state, inner_state),
+        jax.tree.map(lambda total: either(jnp.zeros_like(total), total), totals),
+    )
+
+
+def _by_branch(step: Staged, emitting: Any, totals: Any, inner_state: Any) -> Any:
     types = step.out_tree.unflatten([var.aval for var in step.jaxpr.outvars])[0]
 
     def either(emitted: Any, held: Any) -> Any:

@@ -59,3 +59,36 @@ def test_a_nan_spoils_one_window_and_not_the_rest():
 def test_a_window_of_no_steps_is_refused():
     with pytest.raises(ValueError, match="every_k_schedule is 0"):
         optax.MultiSteps(optax.sgd(0.1), 0)
+
+
+def branches_on(platform, tx):
+    args = GRADS, tx.init(GRADS), GRADS
+    text = jax.export.export(jax.jit(tx.update), platforms=[platform])(*args).mlir_module()
+    # The choice of platform is a `case` too, but on a constant and with one branch.
+    return text.count("}, {")
+
+
+def test_a_gpu_gets_a_branch_only_where_the_inner_optimizer_is_dear():
+    cheap, dear = (optax.MultiSteps(tx, 4) for tx in (optax.adam(0.1), optax.contrib.muon(0.1)))
+    noisy = optax.MultiSteps(upstream.stateless(lambda u, p: jax.debug.print("{}", u) or u), 4)
+    assert (branches_on("cpu", cheap), branches_on("cuda", cheap)) == (1, 0)
+    assert branches_on("cuda", dear) > 0
+    lowered = jax.jit(noisy.update).trace(GRADS, noisy.init(GRADS)).jaxpr
+    assert "platform_index" not in str(lowered)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("inner", [upstream.adamw(0.1), upstream.noisy_sgd(0.1, key=0)])
+def test_a_gpus_program_gives_the_same(inner, dtype, monkeypatch):
+    tx, grads = optax.MultiSteps(inner, 3), GRADS.astype(dtype)
+    spoiled = optax.MultiSteps(optax.sgd(1.0), 2), GRADS.at[0].set(jnp.nan)
+    expected, used = trajectory(tx, grads), []
+
+    def on_cuda(*args, cuda, **others):
+        used.append(cuda)
+        return cuda(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", on_cuda)
+    assert_same(trajectory(tx, grads), expected, rtol=1e-5 if dtype is jnp.float32 else 2e-2)
+    updates = trajectory(*spoiled)[0]
+    assert used and not updates[0].any() and jnp.isfinite(updates[2:]).all()
