@@ -1,7 +1,8 @@
 """Our versions of Optax's functions, and of the transformations and functions that they return."""
 
 import functools
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable, Container, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -9,16 +10,33 @@ import optax
 
 from safetrain._compile import recompiles
 from safetrain._compile.eager import run_eagerly
-from safetrain._compile.keys import Key
+from safetrain._compile.keys import Key, is_plain
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._jax.traces import is_staging
 from safetrain._optimizers import runner
 from safetrain._optimizers.initial_state import settled
-from safetrain._optimizers.parts import FromRecipe, Opaque, Parts, Splitter, library
+from safetrain._optimizers.parts import FromRecipe, Opaque, Parts, Splitter, in_library, library
 from safetrain._optimizers.recipe import Recipe, to_upstream
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+# A Python number may be an axis or get double precision, so each new value would need a trace.
+# That is worth it only for these, whose loop or branch is traced on every un-jitted call anyway.
+_LOOPS = frozenset(
+    {
+        "ctc_loss",
+        "ctc_loss_with_forward_probs",
+        "matrix_inverse_pth_root",
+        "nnls",
+        "periodic_update",
+        "power_iteration",
+        "projection_l1_ball",
+    }
+)
+# Their arguments that go straight into an array operation, and so need no trace.
+_CHANGING = frozenset({"steps", "update_period", "scale", "L"})
+_signature = functools.cache(inspect.signature)
 
 
 def library_function(fn: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -47,24 +65,39 @@ def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
     if is_staging() or jit_is_disabled():
         return plainly()
-    kinds = set(map(type, jax.tree_util.tree_leaves((args, kwargs))))
-    # A Python or NumPy number may be an axis, or get double precision, so those stay un-jitted.
-    if kinds and all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
-        parts = _split_call(callee, args, kwargs)
-        if parts is not None and not parts.callables:
-            owner = callee.recipe.programs if isinstance(callee, FromRecipe) else None
-            return runner.run(parts, plainly, owner)
+    parts = _split_utility(callee, fn, args, kwargs)
+    if parts is not None and not parts.callables:
+        owner = callee.recipe.programs if isinstance(callee, FromRecipe) else None
+        return runner.run(parts, plainly, owner)
     return runner.after_reading((args, kwargs), run_eagerly(plainly))
 
 
-def _split_call(callee: Any, args: Any, kwargs: Any) -> Parts | None:
+def _split_utility(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Parts | None:
+    """The parts of a call on JAX arrays. A NumPy array may get double precision, so it has none."""
+    numbers: dict[str, Any] = {}
+    if in_library(fn) and getattr(fn, "__name__", None) in _LOOPS:
+        try:
+            args, kwargs = (), _signature(fn).bind(*args, **kwargs).arguments
+        except TypeError:
+            return None
+        numbers = {name: value for name, value in kwargs.items() if is_plain(value)}
+    others = [value for name, value in kwargs.items() if name not in numbers]
+    kinds = set(map(type, jax.tree_util.tree_leaves((args, others))))
+    if not kinds or not all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
+        return None
+    return _split_call(callee, args, kwargs, fixed=numbers.keys() - _CHANGING)
+
+
+def _split_call(callee: Any, args: Any, kwargs: Any, fixed: Container[str] = ()) -> Parts | None:
+    """The numbers of `fixed` keywords stay Python's own, and the others become arrays."""
     split = Splitter()
     try:
         layouts = [split.settings(callee), *map(split.data, args)]
         for name, value in kwargs.items():
             # An Equinox model is callable too, but as `params` or `grad` it is data.
             is_function = callable(value) and name not in ("updates", "params", "grad")
-            layouts.append(split.settings(value, (), False) if is_function else split.data(value))
+            is_setting = is_function or name in fixed
+            layouts.append(split.settings(value, (), False) if is_setting else split.data(value))
     except Opaque:
         return None
     return split.parts(Key(tuple(kwargs), *layouts))
