@@ -106,7 +106,10 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                from safetrain._jax.flax_imports import explaining_flax
+
+                with explaining_flax():
+                    globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

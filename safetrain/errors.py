@@ -45,7 +45,7 @@ class TracerEscapeError(SafetrainError):
 
 
 class UnsupportedJaxError(SafetrainError, RuntimeError):
-    """The installed JAX works differently from what safetrain assumes.
+    """The installed JAX works differently from what safetrain, or the installed Flax, assumes.
 
     Examples:
         >>> import jax, safetrain

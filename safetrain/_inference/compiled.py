@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import flax.errors
 import jax
-from flax import nnx
 
 from safetrain._compile.cache import Holder
 from safetrain._compile.dispatch import Dispatcher
@@ -20,6 +19,7 @@ from safetrain._inference.throughput import no_array_error
 from safetrain._inference.weights import Arguments, Packing
 from safetrain._jax.jaxprs import used_inputs
 from safetrain._nnx.form import in_eval_mode, is_nnx
+from safetrain._nnx.optional import nnx
 from safetrain._support import is_array
 from safetrain.errors import InvalidArgumentError
 

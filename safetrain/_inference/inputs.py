@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
+
+from safetrain._nnx.optional import nnx
 
 
 class ChangedInputs(NamedTuple):

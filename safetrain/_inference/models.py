@@ -8,9 +8,9 @@ from typing import Any
 import flax.errors
 import flax.linen as nn
 import jax
-from flax import nnx
 
 from safetrain._nnx.form import in_eval_mode, is_equinox, is_nnx
+from safetrain._nnx.optional import nnx
 from safetrain.errors import InvalidArgumentError
 
 Apply = Callable[..., tuple[Any, Any]]

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from flax import nnx
-
 from safetrain._compile.cache import Holder
 from safetrain._compile.specialization import any_deleted
 from safetrain._inference.batching import fixed_batches, gather
@@ -15,6 +13,7 @@ from safetrain._inference.inputs import ChangedInputs
 from safetrain._inference.models import NOT_GIVEN, Apply, apply_and_variables
 from safetrain._inference.template import Name, split, split_update
 from safetrain._inference.weights import Arguments, Packing
+from safetrain._nnx.optional import nnx
 from safetrain._support import check_count, count_examples, is_loader, progress_bar
 from safetrain.errors import ClosedError
 

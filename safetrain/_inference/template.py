@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from flax import nnx
 
 from safetrain._nnx.form import Form, Leaf, take_apart
+from safetrain._nnx.optional import nnx
 from safetrain._support import difference, is_array, type_name
 from safetrain.errors import InvalidArgumentError
 

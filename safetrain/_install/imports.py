@@ -64,5 +64,18 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         with self._watcher.running(module.__name__):
-            self._loader.exec_module(module)
+            try:
+                self._loader.exec_module(module)
+            except Exception as error:
+                if module.__name__ == "flax.nnx":
+                    _explain(error)
+                raise
         self._watcher.catch_up()
+
+
+def _explain(error: Exception) -> None:
+    """Only a note is added, since the program may catch the error by its type."""
+    from safetrain._jax.flax_imports import explanation
+
+    if message := explanation(error):
+        error.add_note(f"safetrain: {message}")

@@ -11,9 +11,8 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from flax.nnx import traversals
-
 from safetrain._jax.traces import is_staging
+from safetrain._nnx.optional import nnx
 
 
 @contextlib.contextmanager
@@ -29,7 +28,8 @@ def freeing_cycles() -> Iterator[None]:
         nonlocal oldest
         if phase == "start" and info["generation"]:
             frames = traceback.walk_stack(sys._getframe())
-            if any(frame.f_code is traversals.flatten_to_sequence.__code__ for frame, _ in frames):
+            code = nnx.traversals.flatten_to_sequence.__code__
+            if any(frame.f_code is code for frame, _ in frames):
                 oldest = 2
 
     gc.callbacks.append(note_promotion)

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 from jax.tree_util import PyTreeDef
 
 from safetrain._jax.traces import is_staging
 from safetrain._nnx import refs
 from safetrain._nnx.cycles import freeing_cycles
+from safetrain._nnx.optional import nnx
 from safetrain._support import is_array
 from safetrain.errors import InvalidArgumentError
 

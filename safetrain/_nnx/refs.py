@@ -6,12 +6,12 @@ Our loops carry arrays. So they read such Variables first, and work on plain one
 from typing import Any
 
 import jax
-from flax import nnx
-from flax.nnx.variablelib import is_array_ref
+
+from safetrain._nnx.optional import nnx
 
 
 def is_ref(node: Any) -> bool:
-    return _is_variable(node) and is_array_ref(node.get_raw_value())
+    return _is_variable(node) and nnx.variablelib.is_array_ref(node.get_raw_value())
 
 
 def as_plain(tree: Any) -> Any:

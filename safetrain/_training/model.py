@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from safetrain._nnx.cycles import freeing_cycles
 from safetrain._nnx.form import Form, Leaf, Path, plain_path, take_apart
+from safetrain._nnx.optional import nnx
 from safetrain._support import difference, type_name
 from safetrain._training.placement import is_key
 from safetrain._training.selection import trained_leaves

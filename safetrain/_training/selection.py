@@ -1,13 +1,14 @@
 """`wrt`: which of a model's arrays are trained."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from safetrain._nnx.form import Leaf, Path, is_nnx, plain_path
+from safetrain._nnx.optional import nnx
 from safetrain._support import is_array
 from safetrain.errors import InvalidArgumentError
 
@@ -62,7 +63,8 @@ def _test(choice: Any) -> Test:
 
     def test(leaf: Leaf) -> bool:
         try:
-            predicate = nnx.filterlib.to_predicate(choice)
+            # A function is its own predicate, even where NNX cannot be imported.
+            predicate = choice if inspect.isfunction(choice) else nnx.filterlib.to_predicate(choice)
             return bool(
                 predicate(leaf.path, leaf.value if leaf.variable is None else leaf.variable)
             )

@@ -1,6 +1,9 @@
 """All of the installed `flax.nnx`, compiled once and with a faster `jit`, and `Repeat`."""
 
-from flax.nnx import *  # noqa: F403
+from safetrain._jax.flax_imports import explaining_flax as _explaining_flax
+
+with _explaining_flax():
+    from flax.nnx import *  # noqa: F403
 
 from safetrain._nnx.namespace import mirror as _mirror
 from safetrain._nnx.repeat import Repeat as Repeat

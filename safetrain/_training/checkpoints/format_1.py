@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from flax import nnx
 
 from safetrain._nnx.cycles import freeing_cycles
+from safetrain._nnx.optional import nnx
 from safetrain._training.checkpoints import folders
 from safetrain._training.checkpoints.format_2 import Checkpoint
 from safetrain._training.history import Progress
