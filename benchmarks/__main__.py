@@ -4,6 +4,7 @@ import argparse
 import datetime
 import signal
 import sys
+import time
 from pathlib import Path
 
 from benchmarks import results as store
@@ -20,12 +21,14 @@ def _positive(text: str) -> float:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks", description="Compare safetrain with upstream.")
     add = parser.add_argument
-    add("--quick", action="store_true", help="small sizes, and the main cases only")
+    add("--quick", action="store_true", help="six cases at small sizes, in under 3 minutes")
     add("--list", action="store_true", help="list the cases")
     add("--case", action="append", choices=NAMES, metavar="NAME", help="run this case; repeatable")
     add("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX has one")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under results/")
-    add("--resume", action="store_true", help="go on from the results in --out")
+    add(
+        "--resume", action="store_true", help="run what the results in --out lack or did not finish"
+    )
     add(
         "--repeats", type=int, choices=range(1, 100), metavar="N", help="processes for each variant"
     )
@@ -37,6 +40,7 @@ def parse() -> argparse.Namespace:
     add("--report", type=Path, metavar="DIR", help="write the report of saved results again")
     add("--compare", type=Path, nargs=2, metavar=("OLD", "NEW"), help="compare two saved runs")
     options = parser.parse_args()
+    options.started = time.monotonic()
     if options.resume and options.out is None:
         parser.error("--resume needs --out DIR")
     return options
@@ -63,18 +67,20 @@ def main(options: argparse.Namespace) -> int:
         return 0
 
     options.out = options.out or Path("results", f"{datetime.datetime.now():%Y-%m-%d-%H%M%S}")
-    results, names, other = runner.prepare(options)
-    console.print(report.heading(results))
+    setup = runner.prepare(options)
+    results = setup.results
+    console.print(report.heading(results), width=min(console.width, report.WIDTH))
     options.out.mkdir(parents=True, exist_ok=True)
-    jobs = list(runner.plan(results, names, other, options.repeats))
     interrupted, left = False, 0
     try:
-        left = schedule.run(results, jobs, options, console)
+        left = schedule.Schedule(setup, options, console).run()
     except KeyboardInterrupt:
         interrupted = True
     if results["runs"]:
-        report.show(results, console)
+        if options.case or not options.quick:
+            report.show_cases(results, console)
         console.print(f"Wrote {report.write(results, options.out)}", soft_wrap=True)
+        report.show_summary(results, console)
     if interrupted or left:
         why = "Interrupted" if interrupted else f"Out of time, with {left} runs to go"
         console.print(f"{why}. To go on, add: --resume --out {options.out}", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""From raw samples to figures, ratios and verdicts."""
+"""From raw samples to figures, one row of them for each variant."""
 
 import dataclasses
 import math
@@ -6,9 +6,8 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from scipy import stats
-
 from benchmarks.results import Results
+from benchmarks.spec import PEAK_METRICS
 
 Run = dict[str, Any]
 
@@ -17,7 +16,7 @@ def _series(run: Run, name: str) -> list[tuple[int, float]]:
     return [(s["step"], s[name]) for s in run["samples"] if s.get(name) is not None]
 
 
-def _times(run: Run) -> list[float]:
+def times(run: Run) -> list[float]:
     return [seconds for _, seconds in _series(run, "seconds")]
 
 
@@ -56,6 +55,12 @@ def _array_peak(run: Run) -> float | None:
     return _above_baseline("peak_rss")(run)
 
 
+def _kept(run: Run) -> float | None:
+    """What each step leaves behind, on the host and on a GPU."""
+    host = _slope("rss")(run)
+    return None if host is None else host + (_slope("device")(run) or 0)
+
+
 def _all_compiles(run: Run) -> float | None:
     highest = _highest("compiles")(run)
     return None if highest is None else highest - run["baseline"]["compiles"]
@@ -80,7 +85,7 @@ def number(value: float) -> str:
 METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "time": (
         "Time / {unit}",
-        lambda r: statistics.median(t) if (t := _times(r)) else None,
+        lambda r: statistics.median(t) if (t := times(r)) else None,
         seconds,
     ),
     "first": ("First call", lambda run: run.get("first_seconds"), seconds),
@@ -93,6 +98,7 @@ METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "compiles": ("Compiles / {unit}", _growth("compiles", per_step=True), number),
     "all_compiles": ("Compiles in all", _all_compiles, number),
     "rss_slope": ("RSS / {unit}", _slope("rss"), size),
+    "kept": ("Memory kept / {unit}", _kept, size),
     "rss_growth": ("RSS growth", _growth("rss"), size),
     "live_slope": ("Live arrays / {unit}", _slope("live"), size),
     "live_growth": ("Live arrays' growth", _growth("live"), size),
@@ -100,6 +106,7 @@ METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "device_slope": ("GPU / {unit}", _slope("device"), size),
     "nvml": ("Whole card (NVML)", _highest("nvml"), size),
 }
+_OF_MEMORY = PEAK_METRICS | {"kept", "rss_slope", "rss_growth"}
 
 
 def metric(name: str) -> tuple[str, Callable[[Run], Any], Callable[[float], str]]:
@@ -133,21 +140,25 @@ class Row:
                 return f"invalid: {run['invalid']}"
         return None
 
+    @property
+    def is_ours(self) -> bool:
+        return self.variant.startswith("safetrain")
+
+    @property
+    def note(self) -> str | None:
+        return self.runs[0].get("extras", {}).get("note")
+
+    def runs_for(self, name: str) -> list[Run]:
+        """Those in which metric `name` means something."""
+        other = "time" if name in _OF_MEMORY else "memory"
+        return [run for run in self.runs if run["measures"] != other and "invalid" not in run]
+
     def values(self, name: str) -> list[float]:
-        found = (metric(name)[1](run) for run in self.runs if "invalid" not in run)
+        found = map(metric(name)[1], self.runs_for(name))
         return [value for value in found if value is not None]
 
     def value(self, name: str) -> float | None:
         return statistics.median(values) if (values := self.values(name)) else None
-
-    def repeats(self, name: str) -> list[float]:
-        """One value for each process. A lone process's times stand in for repeats."""
-        values = self.values(name)
-        return (
-            _times(self.runs[0])
-            if name == "time" and len(self.runs) == len(values) == 1
-            else values
-        )
 
 
 def rows(results: Results, name: str) -> list[Row]:
@@ -169,59 +180,4 @@ def rows(results: Results, name: str) -> list[Row]:
 def find(table: list[Row], setting: str, variant: str) -> Row | None:
     return next(
         (r for r in table if (r.setting, r.variant, r.python) == (setting, variant, "")), None
-    )
-
-
-def ratio(a: list[float], b: list[float]) -> tuple[float, float, float] | None:
-    """`a / b` as a ratio of medians, with a 95% interval (Student's, on logarithms)."""
-    if not a or not b or min(b) <= 0:
-        return None
-    middle = statistics.median(a) / statistics.median(b)
-    if min(len(a), len(b)) < 2 or min(a) <= 0:
-        return middle, 0.0, math.inf
-    freedom = len(a) + len(b) - 2
-    pooled = sum(statistics.variance(map(math.log, x)) * (len(x) - 1) for x in (a, b)) / freedom
-    variance = pooled * (1 / len(a) + 1 / len(b))
-    margin = math.exp(stats.t.ppf(0.975, freedom) * math.sqrt(variance))
-    return middle, middle / margin, middle * margin
-
-
-def inverse(middle: float, low: float, high: float) -> tuple[float, float, float]:
-    return 1 / middle, 1 / high, 1 / low if low else math.inf
-
-
-def interval(middle: float, low: float, high: float) -> str:
-    spread = "no interval" if math.isinf(high) else f"{number(low)} to {number(high)}"
-    return f"{number(middle)}x ({spread})"
-
-
-def verdict(ours: list[float], theirs: list[float]) -> str:
-    """How our times compare with theirs. A difference within the noise is a tie."""
-    speed = ratio(theirs, ours)
-    if speed is None:
-        return ""
-    middle, low, high = speed
-    if low <= 1 <= high and math.isfinite(high):
-        return f"tie, {interval(*speed)}"
-    return f"{interval(*speed)} faster" if middle > 1 else f"{interval(*inverse(*speed))} slower"
-
-
-def disagreements(case: dict[str, Any], table: list[Row]) -> list[Row]:
-    """The rows whose check values are not those of the first row of their setting."""
-    expected: dict[str, list[float]] = {}
-    wrong = []
-    for row in sorted(table, key=lambda row: (bool(row.python), row.variant != "well")):
-        checks = [run["check"] for run in row.runs if "check" in run and "invalid" not in run]
-        if row.variant in case["unchecked"] or not checks:
-            continue
-        first = expected.setdefault(row.setting, checks[0])
-        if not all(_close(check, first, case["tolerance"]) for check in checks):
-            wrong.append(row)
-    return wrong
-
-
-def _close(a: list[float], b: list[float], tolerance: float) -> bool:
-    pairs = zip(a, b, strict=False)
-    return 0 < len(a) == len(b) and all(
-        math.isclose(x, y, rel_tol=tolerance, abs_tol=1e-6) for x, y in pairs
     )

@@ -15,6 +15,8 @@ _COLOURS = {
     "common": "#D55E00",
     "well": "#0072B2",
     "scan": "#56B4E9",
+    "split": "#56B4E9",
+    "safetrain_well": "#6b3fa0",
     "safetrain": "#009E73",
     "safetrain_remat": "#6b3fa0",
 }
@@ -51,6 +53,24 @@ def draw(results: Results, name: str, path: Path) -> bool:
     return True
 
 
+def draw_opening(results: Results, name: str, path: Path) -> None:
+    """Case `name`'s memory as it is commonly written, with safetrain and without."""
+    figure = Figure((7, 2.6), layout="constrained")
+    axes, table = figure.add_subplot(), metrics.rows(results, name)
+    for row in (row for row in table if row.variant in ("common", "safetrain") and not row.python):
+        samples = row.runs_for("kept")[0]["samples"]
+        used = [(s["rss"] + (s["device"] or 0)) / 2**20 for s in samples]
+        steps, added = [s["step"] for s in samples], [each - used[0] for each in used]
+        colour = _COLOURS[row.variant]
+        axes.plot(steps, added, linewidth=2.5, color=colour)
+        axes.annotate(f"  {row.label}", (steps[-1], added[-1]), color=colour, va="center")
+    case, env = results["cases"][name], results["environment"]
+    axes.set_title(f"{case['title']} ({env['platform'].upper()}: {env['device']})", fontsize=10)
+    axes.set(xlabel=f"{case['unit']}s".capitalize(), ylabel="Memory added (MiB)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
 def _style(row: Row) -> dict[str, Any]:
     return {"color": _COLOURS.get(row.variant, "#777777"), "label": row.label}
 
@@ -63,7 +83,8 @@ def _over_steps(figure: Figure, rows: list[Row], unit: str, readings: list[str])
     for i, (setting, reading) in enumerate(panels):
         axes = figure.add_subplot(down, across, i + 1)
         for row in rows:
-            samples = [s for s in row.runs[0]["samples"] if s[reading] is not None]
+            runs = row.runs_for("rss_slope")[:1]
+            samples = [s for run in runs for s in run["samples"] if s[reading] is not None]
             if row.setting == setting and samples:
                 steps = [s["step"] for s in samples]
                 growth = [(s[reading] - samples[0][reading]) / 2**20 for s in samples]
@@ -78,6 +99,9 @@ def _over_steps(figure: Figure, rows: list[Row], unit: str, readings: list[str])
         axes.set(title=setting, xlabel=f"{unit}s".capitalize(), ylabel=f"{what} added (MiB)")
         top = max(axes.get_ylim()[1], 16)  # So that a few pages of noise do not look like a leak.
         axes.set_ylim(min(axes.get_ylim()[0], -top / 20), top)
+        common = metrics.find(rows, setting, "common")
+        if common and (samples := common.runs[0]["samples"])[1:] and not common.trouble:
+            axes.set_xlim(0, 1.05 * samples[-1]["step"])  # Faster variants run for longer.
         axes.locator_params(axis="x", nbins=5)
 
 

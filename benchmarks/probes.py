@@ -23,17 +23,13 @@ class Probes:
     """
 
     def __init__(self, device: Any, nvml: Any = None) -> None:
-        self._device, self._nvml, self._card = device, nvml, None
+        self._device, self._nvml, self._card = device, nvml, _card(device, nvml)
         self._process = psutil.Process()
         self.compiles: int | None = None
         self.compile_seconds = 0.0
         if hasattr(jax, "monitoring"):
             self.compiles = 0
             jax.monitoring.register_event_duration_secs_listener(self._listen)
-        if nvml is not None and device.platform == "gpu":
-            with contextlib.suppress(Exception):
-                nvml.nvmlInit()
-                self._card = _nvml_handle(nvml, device)
 
     def _listen(self, event: str, duration_secs: float, **kwargs: str | int) -> None:
         if event == _COMPILE:
@@ -60,29 +56,31 @@ class Probes:
         except Exception:
             return None
 
-    def reset_peak(self) -> None:
-        """Start the RSS peak afresh. Only Linux can; elsewhere it includes the set-up."""
-        with contextlib.suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
 
-    def peak_rss(self) -> int:
-        with contextlib.suppress(OSError, IndexError):
-            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        if sys.platform == "win32":
-            return int(self._process.memory_info().peak_wset)
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _nvml_handle(nvml: Any, device: Any) -> Any:
-    """NVML numbers every card in bus order; CUDA numbers the visible ones."""
+def _card(device: Any, nvml: Any) -> Any:
+    """NVML's handle, if it has one. It numbers every card in bus order; CUDA, the visible ones."""
+    if nvml is None or device.platform != "gpu":
+        return None
     index = getattr(device, "local_hardware_id", 0) or 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     name = visible.split(",")[index].strip() if visible else str(index)
-    if name.isdigit():
-        return nvml.nvmlDeviceGetHandleByIndex(int(name))
-    return nvml.nvmlDeviceGetHandleByUUID(name)
+    with contextlib.suppress(Exception):
+        nvml.nvmlInit()
+        if name.isdigit():
+            return nvml.nvmlDeviceGetHandleByIndex(int(name))
+        return nvml.nvmlDeviceGetHandleByUUID(name)
+    return None
+
+
+def card_memory(device: Any, nvml: Any) -> int | None:
+    """All of a GPU's memory. The allocator's limit is a share of it, which the user can set."""
+    if (card := _card(device, nvml)) is not None:
+        with contextlib.suppress(Exception):
+            return int(nvml.nvmlDeviceGetMemoryInfo(card).total)
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    share = float(next(filter(None, map(os.environ.get, names)), 0.75))
+    limit = memory_stats(device).get("bytes_limit")
+    return round(limit / share) if limit else None
 
 
 def memory_stats(device: Any) -> dict[str, int]:
@@ -101,7 +99,7 @@ def _live_bytes(device: Any) -> int:
     return sum(sizes.values())
 
 
-def environment(device: Any) -> dict[str, Any]:
+def environment(device: Any, nvml: Any = None) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for name in ("jax", "jaxlib", "flax", "optax", "numpy", "keras"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -113,9 +111,9 @@ def environment(device: Any) -> dict[str, Any]:
     return {
         "platform": device.platform,
         "device": processor if device.platform == "cpu" else device.device_kind,
-        "device_bytes": memory_stats(device).get("bytes_limit"),
+        "device_bytes": card_memory(device, nvml),
         "processor": processor,
-        "cores": os.cpu_count(),
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         "host_bytes": psutil.virtual_memory().total,
         "versions": versions,
     }

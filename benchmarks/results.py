@@ -1,10 +1,15 @@
 """`results.json`.
 
-Format 1 is `{format, date, quick, environment, other_environments, cases, runs}`. `cases` holds
-each case's declaration, so a file can be reported on without the code that made it. A run has
-`case`, `setting`, `variant`, `python` (a key of `other_environments`, or ""), `repeat`, `status`,
-`at_once` (how many workers could run side by side), `took` and its raw `samples`, in bytes and
-seconds.
+Format 2 is `{format, date, quick, environment, other_environments, cases, runs}`. `cases` holds
+each case's declaration, so a file can be reported on without the code that made it. A run has:
+
+- `case`, `setting`, `variant`, `python` (a key of `other_environments`, or "") and `repeat`;
+- `measures`: "time" or "memory" where a case reads them in separate processes, or else "both";
+- `heat`: equal for runs that took turns, and None for one that did not;
+- `status`, `at_once` (how many workers could run side by side) and `took`;
+- its raw `samples`, in bytes and seconds.
+
+Format 1 has no `measures` or `heat`, and fewer fields in a declaration. `load` fills them in.
 """
 
 import json
@@ -12,7 +17,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 Results = dict[str, Any]
 
 
@@ -27,8 +32,17 @@ def load(path: Path) -> Results:
         version = results["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is not a results file ({error}).") from None
-    if version != FORMAT:
-        raise UsageError(f"{path} has format {version}; this suite reads {FORMAT}. Upgrade it.")
+    if version not in (1, FORMAT):
+        raise UsageError(
+            f"{path} has format {version}; this suite reads up to {FORMAT}. Upgrade it."
+        )
+    if version == 1:
+        results["format"] = FORMAT
+        for case in results["cases"].values():
+            case.update(headline=None, large_arrays=False, gib=1)
+            case["targets"] = [{"difference": False, **target} for target in case["targets"]]
+        for run in results["runs"]:
+            run.update(measures="both", heat=None, at_once=run.get("at_once", 1))
     return results
 
 
@@ -48,4 +62,5 @@ def add(results: Results, run: dict[str, Any], folder: Path) -> None:
 
 
 def identity(run: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(run[name] for name in ("case", "setting", "variant", "python", "repeat"))
+    names = "case", "setting", "variant", "python", "repeat", "measures"
+    return tuple(run[name] for name in names)

@@ -1,21 +1,29 @@
-"""Run the planned workers within a time budget, alone or side by side."""
+"""Run the planned workers within a time budget: in turns, singly or side by side."""
 
 import argparse
 import itertools
 import math
+import re
+import sys
 import threading
 import time
+import uuid
+from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
 import psutil
-from rich import progress
 from rich.console import Console
 
+from benchmarks import plan
 from benchmarks import results as store
-from benchmarks.process import run_worker
-from benchmarks.results import Results
+from benchmarks.plan import Heat
+from benchmarks.process import Limits, run_heat
+from benchmarks.runner import Setup
 from benchmarks.spec import GIB
+
+# After this long, `--quick` starts no further repeat.
+_QUICK_SECONDS = 135
 
 
 def room_for(environment: dict[str, Any]) -> int:
@@ -25,67 +33,120 @@ def room_for(environment: dict[str, Any]) -> int:
     shares = (
         environment["cores"] // 2,
         environment["host_bytes"] // (8 * GIB),
-        (environment["device_bytes"] or 0) // (2 * GIB),
+        (environment["device_bytes"] or 0) // (3 * GIB),
     )
     return max(1, min(8, *shares))
 
 
-def stages(results: Results, jobs: list[Any], room: int, limited: bool) -> list[tuple[int, Any]]:
-    """The jobs in groups, each with how many may run at once.
+class Schedule:
+    """Runs what the results lack, the headline first, and saves them after each heat."""
 
-    With `limited` time, every case runs once before any runs twice, so a cut costs only repeats.
-    """
+    def __init__(self, setup: Setup, options: argparse.Namespace, console: Console) -> None:
+        self._setup, self._options, self._console = setup, options, console
+        self._results, self._env = setup.results, setup.results["environment"]
+        usual = math.inf if self._env["platform"] == "cpu" else 4.5 if options.quick else 29
+        self._deadline = options.started + 60 * (options.minutes or usual)
+        self._stop = threading.Event()
+        self._spare = psutil.virtual_memory().available * 0.75
+        self._room = 1 if setup.exclusive else options.jobs or room_for(self._env)
+        self._tried = {store.identity(run): run["status"] for run in self._results["runs"]}
+        self._said: set[str] = set()
+        self._finished = self._total = 0
 
-    def width(job: Any) -> int:
-        return room if results["cases"][job["case"]].get("side_by_side") else 1
+    def run(self) -> int:
+        """Returns how many runs the budget left."""
+        setup, options = self._setup, self._options
+        planned = plan.heats(self._results, setup.names, setup.other, options.repeats)
+        due = [[job for job in heat if self._status(job) != "ok"] for heat in planned]
+        first = [heat for heat in due if heat and plan.is_headline(self._results, heat[0])]
+        rest = [heat for heat in due if heat and heat not in first]
+        if options.quick and not options.case:
+            rest = []
+        self._total = sum(map(len, first + rest))
+        self._run_all(first)
+        patience = options.started + _QUICK_SECONDS if options.quick else math.inf
+        for heat in () if options.repeats else plan.further_heats(self._results, setup.names):
+            if time.monotonic() > min(patience, self._deadline):
+                break
+            self._total += len(heat)
+            self._run_all([heat])
+        self._run_all(sorted(rest, key=lambda heat: (heat[0]["repeat"], self._width(heat))))
+        return self._total - self._finished
 
-    jobs = sorted(jobs, key=lambda job: (job["repeat"] * limited, width(job)))
-    return [(count, list(group)) for count, group in itertools.groupby(jobs, width)]
+    def _status(self, job: Any) -> str | None:
+        return self._tried.get(store.identity(job))
 
+    def _width(self, heat: Heat) -> int:
+        """How many of its workers may run at once. A retry has the machine to itself."""
+        may_overlap = self._results["cases"][heat[0]["case"]]["side_by_side"]
+        needs_quiet = plan.is_headline(self._results, heat[0]) or any(map(self._status, heat))
+        return self._room if may_overlap and not needs_quiet else 1
 
-def run(results: Results, jobs: list[Any], options: argparse.Namespace, console: Console) -> int:
-    """Run the jobs that `results` lacks, saving after each. Returns how many the budget left."""
-    platform = results["environment"]["platform"]
-    usual = math.inf if platform == "cpu" else 4.5 if results["quick"] else 29
-    minutes = options.minutes or usual
-    deadline, stop = time.monotonic() + 60 * minutes, threading.Event()
-    spare = psutil.virtual_memory().available * 0.75
+    def _needs(self, heat: Heat) -> int:
+        """The bytes that each worker takes, with a GPU's context."""
+        gib: int = self._results["cases"][heat[0]["case"]]["gib"]
+        return (gib + (self._env["platform"] == "gpu")) * GIB
 
-    def attempt(job: Any, width: int) -> Any:
-        """The job's run, or None if the budget ended it."""
-        start = time.monotonic()
-        if start >= deadline or stop.is_set():
-            return None
-        cap = options.max_seconds or results["cases"][job["case"]]["seconds"]
-        outcome = run_worker(
-            {**job, "platform": platform, "quick": results["quick"], "at_once": width},
-            options.upstream_python if job["python"] else None,
-            min(cap, deadline - start),
-            options.max_gib * GIB if options.max_gib else spare / width,
-            stop,
-        )
-        if outcome["status"] == "timed out" and deadline - start < cap:
-            return None
-        return {**job, **outcome, "at_once": width, "took": time.monotonic() - start}
+    def _split(self, heat: Heat) -> Iterator[Heat]:
+        """The heat as it is if its workers can take turns, or else each by itself."""
+        card = 0.75 * (self._env["device_bytes"] or math.inf)
+        fits = len(heat) * self._needs(heat) <= min(self._spare, card)
+        lacked_memory = "out of memory" in map(self._status, heat)
+        if fits and self._width(heat) == 1 and not self._setup.exclusive and not lacked_memory:
+            yield heat
+        else:
+            yield from ([job] for job in heat)
 
-    done = {store.identity(run) for run in results["runs"] if run["status"] != "failed"}
-    jobs = [job for job in jobs if store.identity(job) not in done]
-    room, finished = options.jobs or room_for(results["environment"]), 0
-    columns = *progress.Progress.get_default_columns()[:2], progress.MofNCompleteColumn()
-    with progress.Progress(*columns, console=console, transient=True, refresh_per_second=1) as bar:
-        task = bar.add_task("Measuring", total=len(jobs))
-        for width, group in stages(results, jobs, room, math.isfinite(minutes)):
+    def _run_all(self, heats: list[Heat]) -> None:
+        for width, group in itertools.groupby(heats, self._width):
             with futures.ThreadPoolExecutor(width) as pool:
                 try:
-                    started = [pool.submit(attempt, job, width) for job in group]
-                    for run in filter(None, (f.result() for f in futures.as_completed(started))):
-                        store.add(results, run, options.out)
-                        finished += 1
-                        bar.advance(task)
-                        label = " ".join(filter(None, store.identity(run)[:4]))
-                        outcome = f"{run['status']} ({run['took']:.0f} s)"
-                        console.print(f"[{finished}/{len(jobs)}] {label}: {outcome}")
+                    parts = [part for heat in group for part in self._split(heat)]
+                    started = [pool.submit(self._attempt, part, width) for part in parts]
+                    for future in futures.as_completed(started):
+                        self._record(future.result())
                 except BaseException:
-                    stop.set()
+                    self._stop.set()
                     raise
-    return len(jobs) - finished
+
+    def _attempt(self, heat: Heat, width: int) -> list[Any]:
+        """The runs of the heat's workers, but for those that the budget ended."""
+        options, others = self._options, (len(heat) - 1) * self._needs(heat)
+        limits = Limits(
+            options.max_seconds or self._results["cases"][heat[0]["case"]]["seconds"],
+            options.max_gib * GIB if options.max_gib else self._spare / width - others,
+            self._deadline,
+            self._stop,
+        )
+        if limits.are_over:
+            return []
+        machine = {
+            "platform": self._env["platform"],
+            "device_bytes": self._env["device_bytes"],
+            "quick": self._results["quick"],
+            "alone": width == len(heat) == 1,
+        }
+        outcomes = run_heat([{**job, **machine} for job in heat], limits, options.upstream_python)
+        how = {"at_once": width, "heat": uuid.uuid4().hex[:8] if heat[1:] else None}
+        return [{**job, **x, **how} for job, x in zip(heat, outcomes, strict=True) if x]
+
+    def _record(self, runs: list[Any]) -> None:
+        for run in runs:
+            self._pass_on(run.pop("log"))
+            store.add(self._results, run, self._options.out)
+        self._finished += len(runs)
+        if runs:
+            label = " ".join(filter(None, (runs[0]["case"], runs[0]["setting"])))
+            label += f" {runs[0]['variant']}" * (len(runs) == 1)
+            label += " (memory)" * (runs[0]["measures"] == "memory")
+            bad = [f"{run['variant']} {run['status']}" for run in runs if run["status"] != "ok"]
+            elapsed = time.monotonic() - self._options.started
+            place = f"[{self._finished}/{self._total}, {elapsed:.0f} s]"
+            self._console.print(f"{place} {label}: {', '.join(bad) or 'ok'}")
+
+    def _pass_on(self, log: list[str]) -> None:
+        """Show a worker's warnings and errors, unless another's differed only in numbers."""
+        new = [line for line in log if re.sub(r"\d+", "", line) not in self._said]
+        self._said.update(re.sub(r"\d+", "", line) for line in log)
+        if new:
+            print(*log[-40:], sep="\n", file=sys.stderr)

@@ -1,9 +1,12 @@
 """Measure one variant in this process: `launch.py worker JOB FOLDER`.
 
-Everything is written to FOLDER as it happens, so that the parent can report a crash.
+Everything is written to FOLDER as it happens, so that the parent can report a crash. Before
+anything that is timed, the worker asks for its turn on stdout and gets it as a byte on stdin.
 """
 
+import contextlib
 import dataclasses
+import gc
 import importlib
 import json
 import mmap
@@ -19,34 +22,53 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import probes
+from benchmarks import checks, host_memory, probes
 from benchmarks.cases import NAMES
-from benchmarks.spec import GIB, Size, Unavailable, Workload
+from benchmarks.process import WAITING
+from benchmarks.spec import FIRST_CALL_METRICS, PEAK_METRICS, Size, Unavailable, Workload
 
 _SAMPLES = 20
+# A turn starts on cold caches, which a shorter sample would mostly measure.
+_SAMPLE_SECONDS = 0.03
+_turns = threading.Semaphore(0)
 
 
-def measure(work: Workload, probe: probes.Probes, emit: Callable[..., None], at: Any) -> None:
-    """Run `work`. `at[0]` is kept at the number of the step in progress."""
+def measure(
+    work: Workload,
+    probe: probes.Probes,
+    emit: Callable[..., None],
+    at: Any,
+    *,
+    columns: tuple[str, ...] = (),
+    memory_only: bool = False,
+    take_turn: Callable[[], None] = lambda: None,
+) -> None:
+    """Run `work`, for a table with `columns`. `at[0]` is kept at the step in progress."""
 
     def run(first: int, last: int) -> Any:
         for i in range(first, last):
-            at[0] = i + 1
+            at[0] = i * work.stride + 1
             result = work.step(i)
         return jax.block_until_ready(result)
 
-    def check(result: Any) -> list[float]:
-        leaves = jax.tree_util.tree_leaves(work.check(result))
-        return [float(np.abs(np.asarray(leaf)).mean(dtype=float)) for leaf in leaves][:32]
+    def sample(done: int, seconds: float | None) -> None:
+        if memory_only:
+            host_memory.trim()
+        emit(sample={"step": done * work.stride, "seconds": seconds, **probe.read()})
 
-    probe.reset_peak()
+    if FIRST_CALL_METRICS.intersection(columns):
+        take_turn()
+    if memory_only:
+        gc.collect()  # The set-up's garbage would make room for the step's arrays.
+    host_memory.trim()
+    peak = host_memory.Peak(wanted=bool(PEAK_METRICS.intersection(columns)))
     before, compiling = probe.read(), probe.compile_seconds
     start = time.perf_counter()
     work.compile() if work.compile else run(0, 1)
     emit(
         baseline=before,
         first_seconds=time.perf_counter() - start,
-        first_peak_rss=probe.peak_rss(),
+        first_peak_rss=peak.read(),
         compile_seconds=None if probe.compiles is None else probe.compile_seconds - compiling,
     )
     done = max(work.warm_up, 2)
@@ -54,41 +76,58 @@ def measure(work: Workload, probe: probes.Probes, emit: Callable[..., None], at:
     if not jax.tree_util.tree_leaves(result):
         emit(invalid="it returns no array, so XLA computes nothing")
     if work.check_early:
-        emit(check=check(result))
-    emit(sample={"step": done, "seconds": None, **probe.read()})
-    for end in np.linspace(done, done + work.steps, min(work.steps, _SAMPLES) + 1)[1:]:
-        del result
-        start = time.perf_counter()
-        result = run(done, round(end))
-        seconds = (time.perf_counter() - start) / (round(end) - done)
-        done = round(end)
-        emit(sample={"step": done, "seconds": seconds, **probe.read()})
-    emit(peak_rss=probe.peak_rss())
+        emit(**checks.summarise(work.check(result)))
+    sample(done, None)
+    count, samples = 1, min(work.steps or _SAMPLES, _SAMPLES)
+    for i in range(samples):
+        take_turn()
+        if work.steps is not None:
+            count = (i + 1) * work.steps // samples - i * work.steps // samples
+        while True:
+            del result
+            start = time.perf_counter()
+            result = run(done, done + count)
+            seconds, done = time.perf_counter() - start, done + count
+            if work.steps is not None or seconds > _SAMPLE_SECONDS:
+                break
+            count *= 2
+        sample(done, seconds / count / work.stride)
+    emit(peak_rss=peak.read())
+    peak.close()
     if not work.check_early:
-        emit(check=check(result))
+        emit(**checks.summarise(work.check(result)))
     emit(extras=work.extras())
 
 
 def _run(job: dict[str, Any], emit: Callable[..., None], at: Any) -> None:
     device = jax.devices()[0]
     if job["platform"] not in (None, device.platform):
-        raise Unavailable(f"this interpreter's JAX has no {job['platform'].upper()}")
-    if job["case"] is None:
-        described = {name: dataclasses.asdict(_module(name).CASE) for name in job["describe"]}
-        emit(environment=probes.environment(device), cases=described)
-        return
+        jax.devices("cuda")  # Raises the reason why that back end did not start.
+        raise RuntimeError(f"JAX's default device is {device}. Unset JAX_PLATFORMS.")
     nvml = None
-    if device.platform == "gpu" and job["at_once"] == 1:  # NVML would count the others too.
-        try:
-            nvml = importlib.import_module("pynvml")
-        except ImportError:
-            emit(note="NVML is not installed")
-    probe = probes.Probes(device, nvml)
-    memory = None
     if device.platform == "gpu":
-        memory = probes.memory_stats(device).get("bytes_limit") or 8 * GIB
-    work = _module(job["case"]).build(job["variant"], Size(job["quick"], memory), job["setting"])
-    measure(work, probe, emit, at)
+        with contextlib.suppress(ImportError):
+            nvml = importlib.import_module("pynvml")
+    if job["case"] is None:
+        # cuDNN and the compiler are loaded by the first program that needs them.
+        image = np.ones((1, 1, 4, 4), np.float32)
+        jax.lax.conv(image, image, (1, 1), "SAME").block_until_ready()
+        described = {name: dataclasses.asdict(_module(name).CASE) for name in job["describe"]}
+        emit(environment=probes.environment(device, nvml), cases=described)
+        _take_turn()  # Holds the device until any other such worker has tried for it.
+        return
+    probe = probes.Probes(device, nvml if job["alone"] else None)  # NVML counts the others too.
+    module = _module(job["case"])
+    work = module.build(job["variant"], Size(job["quick"], job["device_bytes"]), job["setting"])
+    measure(
+        work,
+        probe,
+        emit,
+        at,
+        columns=module.CASE.columns,
+        memory_only=job["measures"] == "memory",
+        take_turn=_take_turn,
+    )
 
 
 def _module(name: str) -> Any:
@@ -108,14 +147,20 @@ def status_of(error: BaseException) -> tuple[str, str]:
     return "failed", text
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Returns when the parent's end of the pipe closes.
-    os._exit(1)
+def _take_turn() -> None:
+    os.write(1, f"{WAITING}\n".encode())
+    _turns.acquire()
+
+
+def _listen_to_parent() -> None:
+    while os.read(0, 1):
+        _turns.release()
+    os._exit(1)  # The parent's end of the pipe has closed.
 
 
 def main() -> None:
     job, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_listen_to_parent, daemon=True).start()
     with open(folder / "events", "a") as events, open(folder / "step", "r+b") as step:
 
         def emit(**event: Any) -> None:
@@ -125,8 +170,11 @@ def main() -> None:
             _run(job, emit, memoryview(mmap.mmap(step.fileno(), 8)).cast("q"))
             emit(status="ok")
         except Exception as error:
-            traceback.print_exc()
             status, detail = status_of(error)
+            if job["case"] is None:
+                detail = f"{type(error).__name__}: {error}"  # CUDA's reasons take several lines.
+            elif status == "failed":
+                traceback.print_exc()
             emit(status=status, detail=detail)
     sys.stderr.flush()
     os._exit(0)  # Freeing thousands of leaked programs one by one takes a long time.

@@ -8,6 +8,7 @@ import pytest
 
 import safetrain
 from benchmarks import docs
+from benchmarks import results as store
 from tests.probes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,13 +36,20 @@ def test_tables_come_from_the_committed_results(page):
     assert docs.filled(page.read_text()) == page.read_text(), "run `python -m benchmarks.docs`"
 
 
-def test_a_case_is_reported_missing_only_where_no_such_device_has_it(monkeypatch):
-    full = docs._saved()["cpu"]
-    empty = lambda platform: {"cases": {}, "environment": {"platform": platform, "device": "Other"}}
-    monkeypatch.setattr(docs, "_saved", lambda: {"a": full, "b": empty("cpu"), "c": empty("gpu")})
-    text = docs.filled("<!-- results: glow --><!-- end -->")
-    assert "results/a/glow.png" in text and "CPU: Other" not in text
-    assert "**GPU: Other**\n\nNot measured." in text
+def test_a_gpus_results_come_first_and_their_absence_is_stated(tmp_path, monkeypatch):
+    page = "<!-- results: summaries --><!-- end --><!-- results: tables --><!-- end -->"
+    results = store.load(ROOT / "docs" / "results" / "cpu")
+    results["runs"] = [run for run in results["runs"] if run["case"] == "radam_digits"]
+    monkeypatch.setattr(docs, "ROOT", tmp_path)
+    for folder, platform in ("a", "cpu"), ("b", "gpu"):
+        assert "have not been measured" in docs.filled(page)
+        results["environment"]["platform"] = platform
+        (tmp_path / "docs" / "results" / folder).mkdir(parents=True)
+        store.save(results, tmp_path / "docs" / "results" / folder)
+    text = docs.filled(page)
+    assert "have not been measured" not in text and "## glow\n\nNot measured." in text
+    assert text.index("Device: GPU") < text.index("Device: CPU")
+    assert text.index("results/b/radam_digits.png") < text.index("results/a/radam_digits.png")
 
 
 OUR_NAMES = {

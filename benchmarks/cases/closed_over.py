@@ -18,8 +18,7 @@ CASE = Case(
     unit="call",
     columns=("first", "xla", "first_peak", "time"),
     plot=("first", "first_peak"),
-    in_quick=True,
-    repeats=2,
+    large_arrays=True,
 )
 
 

@@ -1,6 +1,6 @@
 """A model whose steps dwarf their dispatch, and whose state is most of the memory."""
 
-from benchmarks.spec import Case, Size, Target, Workload
+from benchmarks.spec import Case, Headline, Size, Target, Workload
 from benchmarks.workloads import fits, mlp
 
 CASE = Case(
@@ -11,10 +11,13 @@ CASE = Case(
     plot=("time", "array_peak"),
     tolerance=2e-2,
     targets=(
-        Target("At most 1.05x the donated loop's time", "time", 1.05, "well"),
+        Target("At most 1.05x the faster loop's time", "time", 1.05, "expert"),
         Target("At most 1.1x the donated loop's peak", "array_peak", 1.1, "well"),
         Target("2x less peak memory than the loop without donation", "array_peak", 0.5, "common"),
     ),
+    headline=Headline("Fit, 100 MiB MLP", memory="array_peak"),
+    large_arrays=True,
+    gib=4,
 )
 
 

@@ -26,6 +26,8 @@ CASE = Case(
         Target("At most 1.1x the peak of NNX with wrt", "array_peak", 1.1, "common"),
         Target("At most 1.1x the peak of the split loop", "array_peak", 1.1, "well"),
     ),
+    large_arrays=True,
+    gib=4,
 )
 _BATCH = 32
 

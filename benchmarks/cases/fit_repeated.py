@@ -14,6 +14,7 @@ CASE = Case(
     {
         "common": "a fit function that jits its own step",
         "well": "one jitted, donated step for all fits",
+        "scan": "one scan over each epoch for all fits",
         "keras": "Keras 3, a new model for each fit",
         "safetrain": "safetrain.fit",
     },
@@ -45,6 +46,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     data = tuple(array[:1024] for array in mlp.digits())
     start = mlp.on_device(mlp.weights([64, 32, 10]))
     shared = jax.jit(loops.sgd_step(_weighted, optax.adam(1e-3)), donate_argnums=0)
+    scan = loops.scanning(_weighted, optax.adam(1e-3), 64)
 
     def round_(weights: jax.Array, i: int) -> jax.Array:
         def loss(params: Any, batch: Any) -> jax.Array:
@@ -53,6 +55,8 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         tx = optax.adam(1e-3)
         if variant == "safetrain":
             params = safetrain.fit(loss, start, tx, data, 2, 64).params
+        elif variant == "scan":
+            params = scan(start, data, 2, weights)
         elif variant == "well":
             params = loops.hand_fit(shared, start, tx, data, 2, 64, True, weights)
         else:

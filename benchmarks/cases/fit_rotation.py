@@ -8,6 +8,7 @@ CASE = Case(
     {
         "common": "a fit function that jits and donates its own step",
         "well": "a jitted, donated step kept for each architecture",
+        "scan": "a scan over each epoch, kept for each architecture",
         "safetrain": "safetrain.fit",
     },
     unit="round",

@@ -1,6 +1,6 @@
 """A model so small that a hand-written loop spends its time dispatching."""
 
-from benchmarks.spec import Case, Size, Target, Workload
+from benchmarks.spec import Case, Headline, Size, Target, Workload
 from benchmarks.workloads import fits, loops, mlp
 
 EVEN, SHORT = "1,536 rows", "1,797 rows"
@@ -10,9 +10,9 @@ CASE = Case(
     {**fits.VARIANTS, "scan": "lax.scan over each epoch", "keras": "Keras 3's fit"},
     unit="fit",
     settings=(EVEN, SHORT),
-    columns=("time", "first", "compiles"),
+    columns=("time", "first", "compiles", "kept"),
     plot=("time", "first"),
-    only={"common": (EVEN,), "keras": (EVEN,)},
+    only={"common": (EVEN,), "keras": (SHORT,)},
     unchecked=("keras",),
     tolerance=1e-2,
     targets=(
@@ -20,6 +20,7 @@ CASE = Case(
         Target("At most 1.1x the scan's time", "time", 1.1, "scan", EVEN),
         Target("With a short last batch: at most 1.1x the scan's time", "time", 1.1, "scan", SHORT),
     ),
+    headline=Headline("Fit, small MLP", EVEN),
 )
 
 
@@ -30,4 +31,4 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         train = loops.keras_fit(mlp.weights(widths), data, epochs, 64)
         return Workload(lambda i: train(), 2)
     fit = fits.fitter(variant, widths, epochs, 64)
-    return Workload(lambda i: fits.summary(fit(data)), 5)
+    return Workload(lambda i: fits.summary(fit(data)), 8)

@@ -28,7 +28,7 @@ CASE = Case(
         Target("10x the data: at most 1.1x the peak", "peak", 1.1, "1x data:safetrain", "10x data"),
         Target("10x the data: at most 11x the time", "time", 11, "1x data:safetrain", "10x data"),
     ),
-    repeats=2,
+    large_arrays=True,
 )
 
 

@@ -19,7 +19,7 @@ CASE = Case(
     plot=("compile", "compile_peak", "Temporaries bytes", "time"),
     tolerance=2e-2,
     seconds=600,
-    repeats=2,
+    gib=4,
     targets=(
         Target("Compiles 5x faster than unrolled", "compile", 1 / 5, "common"),
         Target("3x less host memory to compile", "compile_peak", 1 / 3, "common"),

@@ -12,6 +12,7 @@ CASE = Case(
     tolerance=5e-2,
     seconds=100,
     repeats=1,
+    gib=4,
     side_by_side=True,
     targets=(
         Target(

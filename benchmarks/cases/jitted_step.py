@@ -1,19 +1,21 @@
-"""Optimizers inside a jitted, donated step, beside the least that such a step can cost."""
+"""Optimizers inside a jitted step, beside the least that such a step can cost."""
 
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
-from benchmarks.spec import Case, Size, Target, Workload
-from benchmarks.workloads import loops, updates
+from benchmarks.spec import Case, Headline, Size, Target, Workload
+from benchmarks.workloads import updates
 
 CASE = Case(
-    "A jitted, donated optimizer step on 16M parameters",
+    "A jitted optimizer step on 16M parameters",
     {
-        "common": "optax, jitted",
-        "well": "optax, jitted and donated",
-        "safetrain": "safetrain.optax, jitted and donated",
+        "common": "optax",
+        "well": "optax, donated",
+        "safetrain": "safetrain.optax",
+        "safetrain_well": "safetrain.optax, donated",
         "floor": "floor: read and write the same bytes",
     },
     settings=("radam", "MultiSteps"),
@@ -22,13 +24,20 @@ CASE = Case(
     only={"floor": ("radam",)},
     unchecked=("floor",),
     tolerance=2e-2,
-    targets=(
-        Target("radam: at most 1x Optax's time", "time", 1, "well", "radam"),
-        Target("radam: at most 1.25x the floor's time", "time", 1.25, "floor", "radam"),
-        Target("MultiSteps: 1.5x Optax's speed", "time", 1 / 1.5, "well", "MultiSteps"),
-        Target("MultiSteps: at most 1x Optax's peak", "array_peak", 1, "well", "MultiSteps"),
+    targets=tuple(
+        Target(f"{setting}: {text}", metric, bound, versus, setting, "safetrain_well")
+        for setting, text, metric, bound, versus in [
+            ("radam", "at most 1x Optax's time", "time", 1, "expert"),
+            ("radam", "at most 1.25x the floor's time", "time", 1.25, "floor"),
+            ("MultiSteps", "1.5x Optax's speed", "time", 1 / 1.5, "expert"),
+            ("MultiSteps", "at most 1x Optax's peak", "array_peak", 1, "expert"),
+        ]
     ),
+    headline=Headline("Jitted MultiSteps", "MultiSteps", "array_peak"),
+    large_arrays=True,
+    gib=2,
 )
+_WINDOW = 8  # MultiSteps', so that each sample has its share of emissions.
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
@@ -46,19 +55,23 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         return optax.tree.add(params, mu, nu), (adam._replace(mu=mu, nu=nu), rest)
 
     state = params, tx.init(params)
-    jitted = jax.jit(
-        floor if variant == "floor" else step, donate_argnums=() if variant == "common" else 0
-    )
+    donated = () if variant in ("common", "safetrain") else 0
+    jitted = jax.jit(floor if variant == "floor" else step, donate_argnums=donated)
     compiled = jitted.lower(state, grads).compile()
-    advance = loops.carrying(lambda state, i: jax.block_until_ready(compiled(state, grads)), state)
-    # A sample is a whole number of MultiSteps' windows of 8, so each has its share of emissions.
-    steps = size.pick(160, 160 if setting == "MultiSteps" else 80, 1600)
     analysis: Any = compiled.memory_analysis()
     temporaries = analysis.temp_size_in_bytes
+    start, box = np.array(params["w0"][:1000]), [state]
+
+    def window(i: int) -> Any:
+        for _ in range(_WINDOW):
+            box[0] = jax.block_until_ready(compiled(box[0], grads))
+        return box[0]
+
     return Workload(
-        advance,
-        steps,
-        lambda state: state[0],
-        warm_up=8,
+        window,
+        size.pick(None, 6, 100),
+        lambda state: state[0]["w0"][:1000] - start,
+        check_early=True,
         extras=lambda: {"Temporaries bytes": temporaries},
+        stride=_WINDOW,
     )

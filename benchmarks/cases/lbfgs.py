@@ -13,19 +13,20 @@ CASE = Case(
     {
         "common": "optax.lbfgs, un-jitted",
         "well": "optax.lbfgs, jitted and donated",
+        "undonated": "optax.lbfgs, jitted",
         "safetrain": "safetrain.optax.lbfgs, un-jitted",
+        "safetrain_well": "safetrain.optax.lbfgs, jitted and donated",
     },
     targets=(Target("0 compiles a step", "compiles", 0),),
     tolerance=2e-2,
-    repeats=2,
     side_by_side=True,
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
     x, y = mlp.digits()
-    batches = mlp.on_device([(x[i : i + 1500], y[i : i + 1500]) for i in range(0, 280, 20)])
-    tx = (safetrain.optax if variant == "safetrain" else optax).lbfgs()
+    batches = mlp.on_device([(x[i : i + 1500], y[i : i + 1500]) for i in range(0, 100, 20)])
+    tx = (safetrain.optax if variant.startswith("safetrain") else optax).lbfgs()
 
     def step(state: Any, batch: Any) -> Any:
         def value_fn(params: Any) -> jax.Array:
@@ -38,9 +39,16 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         )
         return optax.apply_updates(params, updates), opt_state, value
 
-    state = loops.first_state(mlp.on_device(mlp.weights([64, 10])), tx)
-    run = jax.jit(step, donate_argnums=0) if variant == "well" else step
-    advance = loops.carrying(
-        lambda state, i: run(state, batches[i % 14]), jax.tree.map(jax.numpy.copy, state)
-    )
-    return Workload(advance, size.pick(4, 10), lambda state: state[2], warm_up=3)
+    first = loops.first_state(mlp.on_device(mlp.weights([64, 10])), tx)
+    run = loops.jitted(variant, step)
+    copy = jax.jit(lambda tree: jax.tree.map(jax.numpy.copy, tree))
+
+    def descend(i: int) -> Any:
+        """From the start each time, since a search takes more trials as it nears the minimum."""
+        state = copy(first)
+        for batch in batches:
+            state = run(state, batch)
+        return state[2]
+
+    steps = 2 if variant == "common" else None
+    return Workload(descend, steps, check_early=True, stride=len(batches))

@@ -13,12 +13,14 @@ CASE = Case(
     settings=_SETTINGS,
     columns=("time", "array_peak"),
     plot=("time", "array_peak"),
-    only={"safetrain_donated": (_TRAIN,), "safetrain_tree": (_FORWARD,)},
+    only=nnx_steps.only(_TRAIN, _FORWARD),
     targets=tuple(
         Target(f"{s.capitalize()}: no {word} than nnx.jit", metric, 1, "common", s)
         for s in _SETTINGS
         for word, metric in [("slower", "time"), ("larger", "array_peak")]
     ),
+    large_arrays=True,
+    gib=2,
 )
 
 
@@ -26,4 +28,4 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     call = nnx_steps.call(
         variant, setting == _TRAIN, 6, size.pick(64, 2048), size.pick(8, 256, 4096)
     )
-    return Workload(lambda i: jax.block_until_ready(call()), size.pick(2, 20), check_early=True)
+    return Workload(lambda i: jax.block_until_ready(call()), size.pick(2, 10), check_early=True)

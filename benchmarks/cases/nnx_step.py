@@ -3,41 +3,47 @@
 import gc
 from typing import Any
 
-from benchmarks.spec import Case, Size, Target, Workload
+from benchmarks.spec import Case, Headline, Size, Target, Workload
 from benchmarks.workloads import nnx_steps
 
 _TRAIN, _FORWARD = _SETTINGS = "training, 16 blocks", "forward, 300 Variables"
-_FULL = "Full collections"
+_FULL = "Full collections / 1,000 calls"
+_WARM_UP = 10
 CASE = Case(
-    "2,000 jitted calls of a small NNX model",
+    "Jitted calls of a small NNX model",
     nnx_steps.VARIANTS,
     unit="call",
     settings=_SETTINGS,
-    columns=("time", "first", _FULL),
+    columns=("time", "first", "kept", _FULL),
     plot=("time",),
-    only={"safetrain_donated": (_TRAIN,), "safetrain_tree": (_FORWARD,)},
+    only=nnx_steps.only(_TRAIN, _FORWARD),
     targets=(
         Target("Training: 5x nnx.jit's speed", "time", 1 / 5, "common", _TRAIN),
         Target("Training: at most 1.25x jit_partial's time", "time", 1.25, "well", _TRAIN),
         Target("Training: no full collection", _FULL, 0, None, _TRAIN),
         Target("Forward: 5x nnx.jit's speed", "time", 1 / 5, "common", _FORWARD),
     ),
+    in_quick=True,
+    headline=Headline("NNX step", _TRAIN),
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    blocks = size.pick(2, 16 if setting == _TRAIN else 75)
-    call, before = nnx_steps.call(variant, setting == _TRAIN, blocks, width=32, rows=8), [0]
+    blocks = 16 if setting == _TRAIN else size.pick(2, 75)
+    call = nnx_steps.call(variant, setting == _TRAIN, blocks, width=32, rows=8)
+    seen: dict[str, int] = {}
 
     def full_collections() -> int:
         return int(gc.get_stats()[2]["collections"])
 
     def step(i: int) -> Any:
-        if i == 2:  # The first after the warm-up.
-            before[0] = full_collections()
+        if i == _WARM_UP:
+            seen["collections"] = full_collections()
+        seen["calls"] = i + 1 - _WARM_UP
         return call()
 
-    def extras() -> dict[str, int]:
-        return {_FULL: full_collections() - before[0]}
+    def extras() -> dict[str, float]:
+        return {_FULL: 1000 * (full_collections() - seen["collections"]) / seen["calls"]}
 
-    return Workload(step, size.pick(20, 2000), check_early=True, extras=extras)
+    steps = size.pick(None, 400 if variant == "common" else 2000)
+    return Workload(step, steps, check_early=True, warm_up=_WARM_UP, extras=extras)

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import jax
 import optax
 from flax import nnx
 
 from benchmarks.spec import Case, Size, Target, Workload, safetrain
-from benchmarks.workloads import mlp, nnx_steps
+from benchmarks.workloads import loops, mlp, nnx_steps
 
 CASE = Case(
     "A sweep of NNX models with lambdas and changing numbers",
     {
         "common": "nnx.jit",
-        "well": "nnx.jit, rewritten with the numbers in Variables",
+        "well": "the whole trial under jax.jit, as a scan",
         "safetrain": "safetrain.nnx.jit",
+        "safetrain_well": "the whole trial under safetrain.jit",
     },
     unit="trial",
     targets=(
@@ -26,29 +26,26 @@ CASE = Case(
 )
 
 
-class _Leaky(nnx.Module):
-    def __init__(self, slope: float) -> None:
-        self.slope = nnx.Variable(slope)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return nnx.leaky_relu(x, self.slope.get_value())
-
-
 def build(variant: str, size: Size, setting: str) -> Workload:
-    lib = safetrain.nnx if variant == "safetrain" else nnx
+    lib = safetrain.nnx if variant.startswith("safetrain") else nnx
     step, x = lib.jit(nnx_steps.train), mlp.on_device(mlp.digits()[0][:128])
-    adam = optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+
+    def nodes(seed: Any, slope: Any, rate: Any) -> tuple[Any, Any]:
+        rngs = nnx.Rngs(seed)
+        first, last = nnx.Linear(64, 32, rngs=rngs), nnx.Linear(32, 10, rngs=rngs)
+        model = nnx.Sequential(first, lambda x: nnx.leaky_relu(x, slope), last)
+        return model, lib.Optimizer(model, optax.adam(lambda count: rate), wrt=nnx.Param)
+
+    @loops.jit_for(variant)
+    def whole_trial(*numbers: Any) -> Any:
+        return nnx_steps.scanned(nnx_steps.train, nodes(*numbers), 20, x)
 
     def trial(i: int) -> Any:
-        rngs, slope, rate = nnx.Rngs(i), 0.1 + i / 997, 1e-3 * (1 + i / 101)
-        is_rewritten = variant == "well"
-        activation = _Leaky(slope) if is_rewritten else lambda x: nnx.leaky_relu(x, slope)
-        layers: Any = nnx.Linear(64, 32, rngs=rngs), activation, nnx.Linear(32, 10, rngs=rngs)
-        model = nnx.Sequential(*layers)
-        tx = adam if is_rewritten else optax.adam(lambda count: rate)
-        optimizer = lib.Optimizer(model, tx, wrt=nnx.Param)
-        if is_rewritten:
-            optimizer.opt_state.hyperparams["learning_rate"][...] = rate
+        numbers = i, 0.1 + i % 500 / 997, 1e-3 * (1 + i % 500 / 101)
+        if variant in ("well", "safetrain_well"):
+            return whole_trial(*numbers)
+        model, optimizer = nodes(*numbers)
         return [step(model, optimizer, x) for _ in range(20)][-1]
 
-    return Workload(trial, size.pick(2, 48 if variant == "common" else 398), check_early=True)
+    steps = {"common": size.pick(2, 20), "safetrain": size.pick(2, 398)}.get(variant)
+    return Workload(trial, steps, check_early=True)

@@ -18,7 +18,6 @@ CASE = Case(
     },
     unit="call",
     targets=(Target("0 compiles a call", "compiles", 0),),
-    repeats=2,
     side_by_side=True,
 )
 
@@ -40,4 +39,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
             return safetrain.jit(lambda params: gradient(params, x))(params)
         return (gradient if variant == "common" else once)(params, x)
 
-    return Workload(step, size.pick(4, 12 if variant == "common" else 40), check_early=True)
+    steps = {"common": size.pick(4, 10), "safetrain": size.pick(4, 40)}.get(variant)
+    return Workload(step, steps, check_early=True)

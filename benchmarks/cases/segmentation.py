@@ -6,7 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from benchmarks.spec import Case, Size, Target, Workload, safetrain
+from benchmarks.spec import Case, Headline, Size, Target, Workload, safetrain
 from benchmarks.workloads import mlp
 
 CASE = Case(
@@ -18,10 +18,13 @@ CASE = Case(
         "safetrain": "safetrain.inference",
     },
     unit="image",
-    columns=("time", "first", "compiles", "live_slope"),
+    columns=("time", "first", "compiles", "array_peak"),
     plot=("time", "first"),
     targets=(Target("At most 1x jax.jit(model.apply)'s time", "time", 1, "well"),),
     in_quick=True,
+    headline=Headline("Inference", memory="array_peak"),
+    large_arrays=True,
+    gib=2,
 )
 OUTPUT = None
 
@@ -68,8 +71,10 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         try:
             safetrain.inference(_store, variables)(x)
         except safetrain.TracerEscapeError:
-            return {"note": "rejects the global variant with TracerEscapeError"}
+            return {"note": "refuses the function that stores it, with TracerEscapeError"}
         raise AssertionError("safetrain accepted the function that stores its output in a global")
 
-    steps = size.pick(20, 40, 200)
-    return Workload(lambda i: jax.block_until_ready(predict(x)), steps, extras=extras)
+    steps = 2 if variant == "global" else None
+    return Workload(
+        lambda i: jax.block_until_ready(predict(x)), steps, check_early=True, extras=extras
+    )

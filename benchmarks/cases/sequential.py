@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from benchmarks.spec import Case, Size, Target, Workload, safetrain
+from benchmarks.spec import Case, Headline, Size, Target, Workload, safetrain
 from benchmarks.workloads import loops, mlp
 
 CASE = Case(
@@ -15,18 +15,22 @@ CASE = Case(
     {
         "common": "nn.Sequential, un-jitted",
         "well": "nn.Sequential, jitted and donated",
+        "undonated": "nn.Sequential, jitted",
         "safetrain": "safetrain.Sequential, un-jitted",
+        "safetrain_well": "safetrain.Sequential, jitted and donated",
     },
     targets=(
         Target("No array outlives a step", "live_growth", 0),
         Target("At most 1x un-jitted nn.Sequential's time", "time", 1, "common"),
     ),
     in_quick=True,
+    headline=Headline("Sequential"),
+    large_arrays=True,
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    kind = (safetrain if variant == "safetrain" else nn).Sequential
+    kind = (safetrain if variant.startswith("safetrain") else nn).Sequential
     model, variables, x = mlp.wide_sequential(kind, size.pick(800, 1600, 6400))
 
     def loss(variables: Any) -> jax.Array:
@@ -36,8 +40,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         _, grads = jax.value_and_grad(loss)(variables)
         return jax.tree_util.tree_map(lambda p, g: p - 1e-5 * g, variables, grads)
 
-    run = jax.jit(step, donate_argnums=0) if variant == "well" else step
+    run = loops.jitted(variant, step)
     advance = loops.carrying(lambda v, i: run(v), variables)
-    # At a GPU's size the last loss is too near 0 to tell the variants apart.
-    early = size.pick(False, False, True)
-    return Workload(advance, size.pick(40, 400, 1000), loss, check_early=early)
+    steps = size.pick(40, 100) if loops.is_unjitted(variant) else None
+    return Workload(advance, steps, loss, check_early=True, warm_up=size.pick(10, 10, 2))

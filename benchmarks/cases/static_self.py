@@ -16,7 +16,6 @@ CASE = Case(
     },
     unit="object",
     targets=(Target("Nothing stays alive", "live_growth", 0),),
-    repeats=2,
     side_by_side=True,
 )
 
@@ -40,4 +39,4 @@ def build(variant: str, size: Size, setting: str) -> Workload:
             product(model.weights, x) if variant == "well" else model.predict(x)
         )
 
-    return Workload(step, size.pick(4, 20))
+    return Workload(step, size.pick(4, 20) if variant == "common" else None, check_early=True)

@@ -1,6 +1,5 @@
 """A sweep over seeds, in which every trial rebuilds its model and optimizer."""
 
-import functools
 from typing import Any
 
 import flax.linen as nn
@@ -10,14 +9,15 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 from benchmarks.spec import Case, Size, Target, Workload, safetrain
-from benchmarks.workloads import mlp
+from benchmarks.workloads import loops, mlp, nnx_steps
 
 CASE = Case(
-    "A 50-trial sweep with a jitted step",
+    "A sweep over seeds, with a jitted step",
     {
         "common": "upstream, rebuilt in each trial",
-        "well": "upstream, built once",
+        "well": "the whole trial under jax.jit, as a scan",
         "safetrain": "safetrain, rebuilt in each trial",
+        "safetrain_well": "the whole trial under safetrain.jit",
     },
     unit="trial",
     settings=("Linen", "NNX"),
@@ -37,7 +37,6 @@ def _linen_step(state: Any, x: jax.Array, y: jax.Array) -> Any:
     return state.apply_gradients(grads=grads), value
 
 
-@nnx.jit
 def _nnx_step(model: Any, optimizer: Any, x: jax.Array, y: jax.Array) -> jax.Array:
     value, grads = nnx.value_and_grad(lambda model: mlp.cross_entropy(model(x), y))(model)
     optimizer.update(model, grads)
@@ -46,29 +45,37 @@ def _nnx_step(model: Any, optimizer: Any, x: jax.Array, y: jax.Array) -> jax.Arr
 
 def build(variant: str, size: Size, setting: str) -> Workload:
     x, y = mlp.on_device([array[:128] for array in mlp.digits()])
-    ox, kind = (
-        (safetrain.optax, safetrain.TrainState) if variant == "safetrain" else (optax, TrainState)
-    )
+    is_ours = variant.startswith("safetrain")
+    ox, kind = (safetrain.optax, safetrain.TrainState) if is_ours else (optax, TrainState)
+    jit, nnx_step = loops.jit_for(variant), nnx.jit(_nnx_step)
+    linen_step = jit(_linen_step, donate_argnums=0)
 
-    linen_step = (safetrain if variant == "safetrain" else jax).jit(_linen_step, donate_argnums=0)
+    def linen_state(seed: Any) -> Any:
+        net = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)])
+        params = net.init(jax.random.key(seed), x)
+        return kind.create(apply_fn=net.apply, params=params, tx=ox.adam(1e-2))
 
-    def parts() -> Any:
-        return nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)]), ox.adam(1e-2)
-
-    make = functools.cache(parts) if variant == "well" else parts
+    def nnx_nodes(seed: Any) -> tuple[Any, Any]:
+        rngs = nnx.Rngs(seed)
+        first, last = nnx.Linear(64, 32, rngs=rngs), nnx.Linear(32, 10, rngs=rngs)
+        model = nnx.Sequential(first, nnx.relu, last)
+        return model, nnx.Optimizer(model, ox.adam(1e-2), wrt=nnx.Param)
 
     def trial(seed: int) -> Any:
-        net, tx = make()
-        if setting == "Linen":
-            state = kind.create(apply_fn=net.apply, params=net.init(jax.random.key(seed), x), tx=tx)
-            for _ in range(10):
-                state, value = linen_step(state, x, y)
-            return value
-        rngs = nnx.Rngs(seed)
-        model = nnx.Sequential(
-            nnx.Linear(64, 32, rngs=rngs), nnx.relu, nnx.Linear(32, 10, rngs=rngs)
-        )
-        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        return [_nnx_step(model, optimizer, x, y) for _ in range(10)][-1]
+        if setting == "NNX":
+            nodes = nnx_nodes(seed)
+            return [nnx_step(*nodes, x, y) for _ in range(10)][-1]
+        state = linen_state(seed)
+        for _ in range(10):
+            state, value = linen_step(state, x, y)
+        return value
 
-    return Workload(trial, size.pick(4, 48))
+    @jit
+    def whole_trial(seed: Any) -> Any:
+        if setting == "NNX":
+            return nnx_steps.scanned(_nnx_step, nnx_nodes(seed), 10, x, y)
+        return jax.lax.scan(lambda s, _: _linen_step(s, x, y), linen_state(seed), length=10)[1][-1]
+
+    if variant in ("well", "safetrain_well"):
+        return Workload(whole_trial, None, check_early=True)
+    return Workload(trial, size.pick(4, 20 if variant == "common" else 200), check_early=True)

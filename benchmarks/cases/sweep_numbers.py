@@ -1,19 +1,20 @@
 """A random search over seven numbers. Each trial builds a transformer and trains it 20 steps."""
 
-import functools
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.spec import Case, Size, Target, Workload, safetrain
-from benchmarks.workloads import transformer
+from benchmarks.spec import Case, Headline, Size, Target, Workload
+from benchmarks.workloads import loops, transformer
 
 CASE = Case(
-    "A 50-trial search over seven hyperparameters",
+    "A search over seven hyperparameters",
     {
         "common": "jax.jit, a new step for each trial",
-        "well": "one step, rewritten to take its numbers",
+        "well": "jax.jit, the whole trial rewritten as one scan",
         "safetrain": "safetrain.jit, a new step for each trial",
+        "safetrain_well": "safetrain.jit, the whole trial rewritten as one scan",
     },
     unit="trial",
     settings=transformer.LIBRARIES,
@@ -27,26 +28,44 @@ CASE = Case(
         )
     ),
     repeats=1,
+    tolerance=1e-2,
     side_by_side=True,
+    in_quick=True,
+    headline=Headline("Sweep, 7 numbers", "Linen"),
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    batch, apply = transformer.tokens(8), transformer.model(setting, 0).apply
-    rewritten = jax.jit(functools.partial(transformer.step_on_numbers, apply), donate_argnums=1)
+    batch, jit = transformer.tokens(8), loops.jit_for(variant)
+    is_rewritten = variant in ("well", "safetrain_well")
+
+    @jit
+    def whole_trial(seed: Any, numbers: transformer.Numbers) -> Any:
+        net = transformer.model(setting, seed)
+        state = transformer.first_state(net, transformer.draw(0))  # It holds none of the numbers.
+        return loops.repeated(
+            lambda state: transformer.step_on_numbers(net.apply, numbers, state, batch), state, 20
+        )
 
     def trial(i: int) -> Any:
-        net, numbers = transformer.model(setting, i), transformer.draw(i)
-        step: Any
-        if variant == "well":
-            step = functools.partial(rewritten, jax.device_put(numbers))
-        else:
-            jit = safetrain.jit if variant == "safetrain" else jax.jit
-            step = jit(transformer.step(net, numbers), donate_argnums=0)
+        numbers = transformer.draw(i)
+        if is_rewritten:
+            return whole_trial(i, numbers)
+        net = transformer.model(setting, i)
+        step = jit(transformer.step(net, numbers), donate_argnums=0)
         state = transformer.first_state(net, numbers)
         for _ in range(20):
             state = step(state, batch)
-        return state[-1]
+        return state
 
-    # Each of upstream's trials takes seconds, so it has 12. The second trials are compared.
-    return Workload(trial, size.pick(2, 10 if variant == "common" else 48), check_early=True)
+    def check(state: Any) -> Any:
+        """The second trial's loss, and how far its weights have moved."""
+        if is_rewritten:
+            start = whole_trial(1, transformer.draw(1)._replace(peak=0.0))[0]
+        else:
+            start = transformer.model(setting, 1).params
+        moved = jax.tree.map(np.subtract, jax.device_get(state[0]), jax.device_get(start))
+        return state[-1], np.linalg.norm(np.concatenate(jax.tree.leaves(moved), axis=None))
+
+    steps = {"common": size.pick(2, 8), "safetrain": size.pick(12, 48)}.get(variant)
+    return Workload(trial, steps, check, check_early=True)

@@ -1,11 +1,16 @@
 """Programs with no change of code, without `python -m safetrain` and with it."""
 
-from benchmarks.spec import Case, Size, Target, Unavailable, Workload, safetrain
+from benchmarks.spec import Case, Headline, Size, Target, Unavailable, Workload, safetrain
 from benchmarks.workloads.unchanged import PROGRAMS
 
 CASE = Case(
     "Unchanged programs, whose leak is inside a library",
-    {"common": "python", "well": "python, rewritten", "safetrain": "python -m safetrain"},
+    {
+        "common": "python",
+        "well": "python, rewritten",
+        "safetrain": "python -m safetrain",
+        "safetrain_well": "python -m safetrain, rewritten",
+    },
     unit="round",
     settings=tuple(PROGRAMS),
     columns=("time", "compiles", "rss_slope"),
@@ -18,19 +23,22 @@ CASE = Case(
             Target(f"{name}: under 0.1 MiB a round", "rss_slope", 0.1 * 2**20, None, name),
         )
     ),
-    repeats=2,
+    tolerance=2e-2,  # Upstream's RAdam is off by 1.2%.
+    repeats=1,
     side_by_side=True,
+    in_quick=True,
+    headline=Headline("Unchanged script", "odeint"),
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    if variant == "safetrain":
+    if variant.startswith("safetrain"):
         safetrain.install()  # What the flag does before it starts the program.
     try:
-        one_round = PROGRAMS[setting](variant == "well")
+        one_round = PROGRAMS[setting](variant.endswith("well"))
     except ModuleNotFoundError as error:
         raise Unavailable(f"{error.name} is not installed: add the `libraries` extra") from None
-    # A sweep compiles in its first two trials, and MultiSteps first emits in its fourth step.
-    warm_up = 4
-    steps = size.pick(2, 8 if variant == "common" else 100)
+    # A sweep compiles in its first two trials. By step 8 RAdam has rectified, and MultiSteps emits.
+    warm_up = 8 if setting.startswith("optax") else 3
+    steps = {"common": size.pick(4, 6), "safetrain": size.pick(60, 100)}.get(variant)
     return Workload(one_round, steps, warm_up=warm_up, check_early=True)

@@ -16,10 +16,9 @@ CASE = Case(
         ),
         *(Target(f"{s}: under 1 KiB a step", "rss_slope", 1024, None, s) for s in _SETTINGS),
     ),
-    repeats=2,
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    steps = size.pick(10, 20) if variant == "common" else size.pick(2000, 10_000)
+    steps = size.pick(8, 16) if variant == "common" else size.pick(2000, 10_000)
     return updates.updating(setting, variant, 2, steps)

@@ -26,7 +26,7 @@ def _loss(architecture: int) -> Callable[[Any, Any], jax.Array]:
 
 
 def fitter(variant: str) -> Callable[[int], Any]:
-    """Fits an architecture, by its number. "well" keeps each one's jitted step for the next fit."""
+    """Fits an architecture, by its number. "well" and "scan" keep what they have jitted."""
     data = tuple(array[:512] for array in mlp.digits())
     start = mlp.on_device(mlp.weights([64, 32, 32, 32, 32, 10]))
     steps: dict[int, Any] = {}
@@ -35,6 +35,10 @@ def fitter(variant: str) -> Callable[[int], Any]:
         loss, tx = _loss(architecture), optax.adam(1e-3)
         if variant == "safetrain":
             return safetrain.fit(loss, start, tx, data, 2, 64).params[-1]
+        if variant == "scan":
+            if architecture not in steps:
+                steps[architecture] = loops.scanning(loss, tx, 64)
+            return steps[architecture](start, data, 2)[-1]
         step = jax.jit(loops.sgd_step(loss, tx), donate_argnums=0)
         if variant == "well":
             step = steps.setdefault(architecture, step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # This also runs on a JAX without jax.Array.
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.spec import Unavailable
+from benchmarks.spec import Unavailable, safetrain
 
 
 def carrying(fn: Callable[[Any, int], Any], state: Any) -> Callable[[int], Any]:
@@ -23,6 +24,27 @@ def carrying(fn: Callable[[Any, int], Any], state: Any) -> Callable[[int], Any]:
         return box[0]
 
     return step
+
+
+def jit_for(variant: str) -> Callable[..., Any]:
+    return safetrain.jit if variant.startswith("safetrain") else jax.jit
+
+
+def is_unjitted(variant: str) -> bool:
+    """In a case about un-jitted code, whether this is the common form or its twin on safetrain."""
+    return variant in ("common", "safetrain")
+
+
+def jitted(variant: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step(state, ...)` as a variant of such a case runs it."""
+    if is_unjitted(variant):
+        return step
+    return jit_for(variant)(step, donate_argnums=() if variant == "undonated" else 0)
+
+
+def repeated(step: Callable[[Any], Any], state: Any, count: int) -> Any:
+    """`count` steps in one scan."""
+    return jax.lax.scan(lambda state, _: (step(state), None), state, length=count)[0]
 
 
 def sgd_step(loss: Callable[..., Any], tx: Any) -> Callable[..., Any]:
@@ -56,6 +78,30 @@ def hand_fit(
             rows = order[start : start + size]
             state = step(state, tuple(array[rows] for array in data), *more)
     return state[0]
+
+
+def scanning(loss: Callable[..., Any], tx: Any, size: int) -> Callable[..., Any]:
+    """`(params, data, epochs, *more) -> params`, by one scan an epoch over data on the device."""
+    step = sgd_step(loss, tx)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def epoch(state: Any, data: Any, order: jax.Array, *more: Any) -> Any:
+        def on_rows(state: Any, rows: jax.Array) -> Any:
+            return step(state, tuple(array[rows] for array in data), *more), None
+
+        whole = len(order) // size * size
+        state = jax.lax.scan(on_rows, state, order[:whole].reshape(-1, size))[0]
+        return state if whole == len(order) else on_rows(state, order[whole:])[0]
+
+    start = jax.jit(lambda params: first_state(jax.tree.map(jnp.copy, params), tx))
+
+    def fit(params: Any, data: Any, epochs: int, *more: Any) -> Any:
+        state, data = start(params), jax.device_put(data)
+        for i in range(epochs):
+            state = epoch(state, data, shuffled(len(data[0]), i), *more)
+        return state[0]
+
+    return fit
 
 
 def keras_fit(layers: Any, data: Any, epochs: int, size: int) -> Callable[[], Any]:

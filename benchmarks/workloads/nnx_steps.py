@@ -14,15 +14,22 @@ from benchmarks.workloads import mlp
 VARIANTS = {
     "common": "nnx.jit",
     "well": "nnx.jit_partial",
+    "donated": "nnx.jit_partial, donated",
     "split": "split and merge, flat, with a donated jax.jit",
     "safetrain": "safetrain.nnx.jit",
     "safetrain_donated": "safetrain.nnx.jit, donated",
     "safetrain_tree": "safetrain.nnx.jit, graph=False",
 }
 _OPTIONS: dict[str, dict[str, Any]] = {
+    "donated": {"donate_argnums": 0},  # To jit_partial, all the bound arguments are one.
     "safetrain_donated": {"donate_argnums": (0, 1)},
     "safetrain_tree": {"graph": False},
 }
+
+
+def only(training: str, forward: str) -> dict[str, tuple[str, ...]]:
+    """The variants that have one of the two settings."""
+    return {"donated": (training,), "safetrain_donated": (training,), "safetrain_tree": (forward,)}
 
 
 class Block(nnx.Module):
@@ -46,6 +53,18 @@ def train(model: Any, optimizer: Any, x: jax.Array) -> jax.Array:
     return value
 
 
+def scanned(fn: Any, nodes: tuple[Any, ...], count: int, *args: Any) -> Any:
+    """The last of `count` results of `fn(*nodes, *args)`, in one scan."""
+    graph, state = nnx.split(nodes)
+
+    def step(state: Any, _: None) -> Any:
+        merged = nnx.merge(graph, state)
+        result = fn(*merged, *args)
+        return nnx.state(merged), result
+
+    return jax.lax.scan(step, state, length=count)[1][-1]
+
+
 def call(variant: str, trains: bool, blocks: int, width: int, rows: int) -> Callable[[], Any]:
     """A training step with Adam, or a forward call."""
     lib = safetrain.nnx if variant.startswith("safetrain") else nnx
@@ -54,11 +73,12 @@ def call(variant: str, trains: bool, blocks: int, width: int, rows: int) -> Call
     nodes = (model, lib.Optimizer(model, optax.adam(1e-4), wrt=nnx.Param)) if trains else (model,)
     jax.block_until_ready(nodes)
     fn: Any = train if trains else forward
-    if variant == "well":
-        return functools.partial(nnx.jit_partial(fn, *nodes, graph=False), x)
+    options = _OPTIONS.get(variant, {})
+    if variant in ("well", "donated"):
+        return functools.partial(nnx.jit_partial(fn, *nodes, graph=False, **options), x)
     if variant == "split":
         return functools.partial(_split_and_merged(fn, nodes, trains), x)
-    return functools.partial(lib.jit(fn, **_OPTIONS.get(variant, {})), *nodes, x)
+    return functools.partial(lib.jit(fn, **options), *nodes, x)
 
 
 def _split_and_merged(fn: Any, nodes: tuple[Any, ...], changes: bool) -> Callable[..., Any]:

@@ -128,7 +128,9 @@ def batch(step: int) -> dict[str, Any]:
     probabilities = np.exp(y) / np.exp(y).sum(-1, keepdims=True)
     spd = x.T @ x + np.eye(3, dtype=np.float32)
     data = {"x": x, "y": y, "p": probabilities, "spd": spd, "step": np.int32(step)}
-    return jax.device_put({**data, "classes": rng.integers(0, 3, 4, np.int32)})
+    classes, no_padding = rng.integers(0, 3, 4, np.int32), np.zeros((1, 4), np.float32)
+    ctc = x[None], no_padding, classes[None, :2] % 2 + 1, no_padding[:, :2]
+    return jax.device_put({**data, "classes": classes, "ctc": ctc})
 
 
 def start() -> dict[str, jax.Array]:
@@ -252,7 +254,7 @@ def _utility(optax: Any, name: str) -> tuple[Any, Step]:
         x, y, p, classes = data["x"], data["y"], data["p"], data["classes"]
         point = _shifted(params, data["step"])
         if short.startswith("ctc_"):
-            return fn(x[None], p[None, :, 0] * 0, classes[None, :2] % 2 + 1, p[:1, :2] * 0), state
+            return fn(*data["ctc"]), state
         special = {
             "value_and_grad_from_state": lambda: fn(lambda q: loss(q, x, y))(point, state=state),
             "microbatch": lambda: fn(lambda a: loss(point, a, a), 0, 2)(x),

@@ -139,7 +139,7 @@ def _equinox(key: jax.Array) -> Model:
     return Model(params, apply, lambda rate, x, key: eqx.nn.Dropout(rate)(x, key=key))
 
 
-def model(library: str, seed: int) -> Model:
+def model(library: str, seed: int | jax.Array) -> Model:
     return {"Linen": _linen, "NNX": _nnx, "Equinox": _equinox}[library](jax.random.key(seed))
 
 

@@ -20,11 +20,11 @@ def _normal(*shape: int, seed: int = 0) -> jax.Array:
 
 
 def _rate(i: int) -> float:
-    return 1e-2 * (1 + i / 101)
+    return 1e-2 * (1 + i % 500 / 101)
 
 
 def _slope(i: int) -> float:
-    return 0.1 + i / 997
+    return 0.1 + i % 500 / 997
 
 
 def optimizer_loop(name: str, well: bool) -> Round:
@@ -72,8 +72,22 @@ def nnx_rnn(gradient: bool, well: bool) -> Round:
         return nnx.relu(model(x)).mean()
 
     call: Any = nnx.grad(loss) if gradient else loss
-    call = nnx.jit(call) if well else call
-    return lambda i: call(model, x + _slope(i))
+    call = nnx.jit_partial(call, model, graph=False) if well else functools.partial(call, model)
+    return lambda i: call(x + _slope(i))
+
+
+def _ten_steps(step: Callable[[Any], Any], state: Any, scanned: bool) -> Any:
+    if scanned:
+        return jax.lax.scan(lambda state, _: (step(state), None), state, length=10)[0]
+    for _ in range(10):
+        state = step(state)
+    return state
+
+
+def _sweep(trial: Callable[..., Any], well: bool) -> Round:
+    """Rounds of `trial(seed, slope, rate)`. Rewritten, the whole of it is jitted once."""
+    call = jax.jit(trial) if well else trial
+    return lambda i: call(i, _slope(i), _rate(i))
 
 
 def linen_sweep(well: bool) -> Round:
@@ -82,32 +96,25 @@ def linen_sweep(well: bool) -> Round:
     from flax.training.train_state import TrainState
 
     class Net(nn.Module):
-        slope: float = 0.0
+        slope: Any
 
         @nn.compact
-        def __call__(self, x: jax.Array, slope: Any = None) -> jax.Array:
-            return nn.Dense(4)(
-                nn.leaky_relu(nn.Dense(16)(x), self.slope if slope is None else slope)
-            )
+        def __call__(self, x: jax.Array) -> jax.Array:
+            return nn.Dense(4)(nn.leaky_relu(nn.Dense(16)(x), self.slope))
 
-    @jax.jit
-    def step(state: TrainState, x: jax.Array, *slope: float) -> TrainState:
-        grads = jax.grad(lambda p: (state.apply_fn(p, x, *slope) ** 2).mean())(state.params)
+    def step(state: TrainState, x: jax.Array) -> TrainState:
+        grads = jax.grad(lambda p: (state.apply_fn(p, x) ** 2).mean())(state.params)
         return state.apply_gradients(grads=grads)
 
-    x, net, adam = _normal(32, 8), Net(), optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+    x, call = _normal(32, 8), step if well else jax.jit(step)
 
-    def trial(i: int) -> Any:
-        model, tx = (net, adam) if well else (Net(_slope(i)), optax.adam(_rate(i)))
-        params = model.init(jax.random.key(i), x)
-        state: Any = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-        if well:
-            state.opt_state.hyperparams["learning_rate"] = jnp.float32(_rate(i))
-        for _ in range(10):
-            state = step(state, x, _slope(i)) if well else step(state, x)
-        return state.params
+    def trial(seed: Any, slope: Any, rate: Any) -> Any:
+        model = Net(slope)
+        params = model.init(jax.random.key(seed), x)
+        state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(rate))
+        return _ten_steps(lambda state: call(state, x), state, well).params
 
-    return trial
+    return _sweep(trial, well)
 
 
 def nnx_sweep(well: bool) -> Round:
@@ -122,22 +129,21 @@ def nnx_sweep(well: bool) -> Round:
         def __call__(self, x: jax.Array) -> jax.Array:
             return self.second(nnx.leaky_relu(self.first(x), self.slope))
 
-    @nnx.jit
-    def step(model: Net, optimizer: Any, x: jax.Array) -> None:
+    def update(model: Net, optimizer: Any, x: jax.Array) -> None:
         optimizer.update(model, nnx.grad(lambda model: (model(x) ** 2).mean())(model))
 
-    x, adam = _normal(32, 8), optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+    x, call = _normal(32, 8), update if well else nnx.jit(update)
 
-    def trial(i: int) -> Any:
-        model = Net(jnp.float32(_slope(i)) if well else _slope(i), nnx.Rngs(i))
-        optimizer = nnx.Optimizer(model, adam if well else optax.adam(_rate(i)), wrt=nnx.Param)
-        if well:
-            optimizer.opt_state.hyperparams["learning_rate"][...] = _rate(i)
-        for _ in range(10):
-            step(model, optimizer, x)
-        return nnx.state(model, nnx.Param)
+    def step(nodes: Any) -> Any:
+        call(*nodes, x)
+        return nodes
 
-    return trial
+    def trial(seed: Any, slope: Any, rate: Any) -> Any:
+        model = Net(slope, nnx.Rngs(seed))
+        nodes = model, nnx.Optimizer(model, optax.adam(rate), wrt=nnx.Param)
+        return nnx.state(_ten_steps(step, nodes, well)[0], nnx.Param)
+
+    return _sweep(trial, well)
 
 
 def equinox_sweep(well: bool) -> Round:
@@ -145,26 +151,26 @@ def equinox_sweep(well: bool) -> Round:
     import optax
 
     @eqx.filter_jit
-    def step(model: Any, tx: Any, state: Any, x: jax.Array, slope: Any) -> Any:
+    def update(model: Any, tx: Any, state: Any, x: jax.Array, slope: Any) -> Any:
         def loss(model: Any) -> jax.Array:
             return (jax.nn.leaky_relu(jax.vmap(model)(x), slope) ** 2).mean()
 
         updates, state = tx.update(eqx.filter_grad(loss)(model), state)
         return eqx.apply_updates(model, updates), state
 
-    x, adam = _normal(32, 8), optax.inject_hyperparams(optax.adam)(learning_rate=0.0)
+    x = _normal(32, 8)
 
-    def trial(i: int) -> Any:
-        model = eqx.nn.MLP(8, 4, 16, 1, key=jax.random.key(i))
-        tx, slope = (adam, jnp.float32(_slope(i))) if well else (optax.adam(_rate(i)), _slope(i))
-        state: Any = tx.init(eqx.filter(model, eqx.is_array))
-        if well:
-            state.hyperparams["learning_rate"] = jnp.float32(_rate(i))
-        for _ in range(10):
-            model, state = step(model, tx, state, x, slope)
-        return eqx.filter(model, eqx.is_array)
+    def trial(seed: Any, slope: Any, rate: Any) -> Any:
+        model, tx = eqx.nn.MLP(8, 4, 16, 1, key=jax.random.key(seed)), optax.adam(rate)
+        params, rest = eqx.partition(model, eqx.is_array)
 
-    return trial
+        def step(carry: Any) -> Any:
+            model, state = update(eqx.combine(carry[0], rest), tx, carry[1], x, slope)
+            return eqx.filter(model, eqx.is_array), state
+
+        return _ten_steps(step, (params, tx.init(params)), well)[0]
+
+    return _sweep(trial, well)
 
 
 def _oscillator(y: Any, damping: Any) -> jax.Array:

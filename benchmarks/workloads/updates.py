@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import optax
 
 from benchmarks.spec import Workload, safetrain
@@ -12,7 +11,9 @@ from benchmarks.workloads import loops, mlp
 VARIANTS = {
     "common": "optax, un-jitted",
     "well": "jax.jit(tx.update)",
+    "donated": "jax.jit(tx.update), donated",
     "safetrain": "safetrain.optax, un-jitted",
+    "safetrain_well": "safetrain.optax, jitted and donated",
 }
 OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
     "radam": lambda ox: ox.radam(1e-3),
@@ -24,15 +25,31 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
 
 
 def optimizer(name: str, variant: str) -> Any:
-    return OPTIMIZERS[name](safetrain.optax if variant == "safetrain" else optax)
+    return OPTIMIZERS[name](safetrain.optax if variant.startswith("safetrain") else optax)
 
 
 def tree(leaves: int, values: int, seed: int = 0) -> Any:
     return mlp.on_device({f"w{i}": mlp.normal(values, seed=seed + i) for i in range(leaves)})
 
 
-def updating(name: str, variant: str, leaves: int, steps: int) -> Workload:
+def updating(
+    name: str, variant: str, leaves: int, steps: int | None, awaited: bool = False
+) -> Workload:
     tx, params = optimizer(name, variant), tree(leaves, 1000)
-    update = jax.jit(tx.update) if variant == "well" else tx.update
-    step = loops.carrying(lambda last, i: update(params, last[1], params), (None, tx.init(params)))
-    return Workload(step, steps, check_early=True, warm_up=4)
+    update = update_for(variant, tx)
+
+    def step(last: Any, i: int) -> Any:
+        new = update(params, last[1], params)
+        if awaited:
+            new[0]["w0"].block_until_ready()
+        return new
+
+    # By the eighth step RAdam has rectified, and MultiSteps emits.
+    advance = loops.carrying(step, (None, tx.init(params)))
+    return Workload(advance, steps, lambda last: last[0], check_early=True, warm_up=8)
+
+
+def update_for(variant: str, tx: Any) -> Callable[..., Any]:
+    if loops.is_unjitted(variant):
+        return tx.update
+    return loops.jit_for(variant)(tx.update, donate_argnums=() if variant == "well" else 1)

@@ -1,6 +1,4 @@
-import json
 import signal
-import sys
 import time
 
 import jax
@@ -20,7 +18,7 @@ def test_interrupt_resume_report_and_compare(tmp_path):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     command = "-m", "benchmarks", *CASE, "--out", tmp_path
     with python(*command, start=True, PYTHONUNBUFFERED="1") as parent:
-        next(line for line in parent.stdout if line.startswith("[1/3]"))
+        next(line for line in parent.stdout if line.startswith("["))
         while not (workers := psutil.Process(parent.pid).children()):
             time.sleep(0.05)
         assert not any("jaxlib" in m.path for m in psutil.Process(parent.pid).memory_maps())
@@ -28,20 +26,22 @@ def test_interrupt_resume_report_and_compare(tmp_path):
         parent.send_signal(signal.SIGINT)
         assert "--resume" in parent.communicate(timeout=60)[0]
     assert (parent.returncode, [w for w in workers if w.is_running()]) == (130, [])
-    (first,) = store.load(tmp_path)["runs"]
+    first = store.load(tmp_path)["runs"]
+    assert 0 < len(first) < 6
 
     refused = python(*command, check=False)
     assert (refused.returncode, "already holds results" in refused.stderr) == (1, True)
     assert "Device: CPU" in python(*command, "--resume").stdout
     runs = store.load(tmp_path)["runs"]
-    assert (runs[0], [run["status"] for run in runs]) == (first, ["ok"] * 3)
+    assert (runs[: len(first)], [run["status"] for run in runs]) == (first, ["ok"] * 6)
 
     report = (tmp_path / "report.md").read_text()
     assert "GPU" not in report
     assert (tmp_path / "closed_over.png").exists()
     python("-m", "benchmarks", "--report", tmp_path, "--out", tmp_path / "again")
     assert (tmp_path / "again" / "report.md").read_text() == report
-    assert python("-m", "benchmarks", "--compare", tmp_path, tmp_path).stdout.count("tie") == 3
+    compared = python("-m", "benchmarks", "--compare", tmp_path, tmp_path).stdout
+    assert compared.count("inconclusive: 1x") == 3
 
 
 @pytest.mark.full
@@ -55,6 +55,18 @@ def test_asking_for_a_gpu_without_one(tmp_path):
     assert "Traceback" not in done.stderr + done.stdout
 
 
+@pytest.mark.full
+def test_a_plugins_own_error_reaches_the_user(tmp_path):
+    plugin = tmp_path / "jax_plugins" / "xla_broken"
+    plugin.mkdir(parents=True)
+    (plugin / "__init__.py").write_text("def initialize(): raise OSError('Unable to load cuDNN')")
+    options = {"check": False, "PYTHONPATH": f"{tmp_path}:{ROOT}", "JAX_PLATFORMS": "cpu"}
+    done = python("-m", "benchmarks", "--device", "gpu", "--out", tmp_path / "out", **options)
+    assert done.returncode == 1 and "Unable to load cuDNN" in done.stderr
+    done = python("-m", "benchmarks", "--list", **options)
+    assert done.returncode == 0 and "Unable to load cuDNN" in done.stderr
+
+
 ENDINGS = {
     "os.kill(os.getpid(), signal.SIGSEGV)": "crashed",
     "time.sleep(99)": "timed out",
@@ -63,37 +75,68 @@ ENDINGS = {
 }
 
 
+def fake_worker(code, folder, monkeypatch):
+    (folder / "worker.py").write_text(f"""
+import json, os, pathlib, resource, signal, sys, time
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+job, folder = json.loads(sys.argv[2]), pathlib.Path(sys.argv[3])
+def take_turn():
+    print({process.WAITING!r}, flush=True)
+    os.read(0, 1)
+def finish():
+    (folder / "events").write_text('{{"status": "ok"}}\\n')
+{code}
+""")
+    monkeypatch.setattr(process, "LAUNCHER", folder / "worker.py")
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_however_a_worker_ends_is_a_result(ending, tmp_path, monkeypatch):
-    (tmp_path / "worker.py").write_text(f"""
-import os, pathlib, resource, signal, sys, time
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-folder = pathlib.Path(sys.argv[3])
+    code = f"""
 (folder / "events").write_text('{{"sample": {{"step": 5}}}}\\n{{"cut sh')
 (folder / "step").write_bytes((7).to_bytes(8, sys.byteorder))
-{ending}
-""")
-    monkeypatch.setattr(process, "LAUNCHER", tmp_path / "worker.py")
-    seconds = 2 if ENDINGS[ending] == "timed out" else 60
-    result = process.run_worker({"platform": "cpu"}, sys.executable, seconds, 200e6)
-    assert (result["status"], result["step"], result["samples"]) == (
-        ENDINGS[ending],
-        7,
-        [{"step": 5}],
-    )
+take_turn()
+if job["ends"]: {ending}
+take_turn()
+finish()
+"""
+    fake_worker(code, tmp_path, monkeypatch)
+    limits = process.Limits(3 if ENDINGS[ending] == "timed out" else 60, 200e6)
+    jobs = [{"platform": "cpu", "ends": ends} for ends in (True, False)]
+    ended, other = process.run_heat(jobs, limits)
+    assert (ended["status"], ended["step"], ended["samples"]) == (ENDINGS[ending], 7, [{"step": 5}])
+    assert other["status"] == "ok"  # Its wait does not count towards its own cap.
 
 
-def test_variants_alternate_and_upstream_also_runs_under_the_other_python():
-    results = store.load(ROOT / "docs" / "results" / "cpu")
-    jobs = [(j["variant"], j["python"]) for j in runner.plan(results, ["sequential"], "old", 2)]
-    order = [("common", ""), ("well", ""), ("safetrain", ""), ("common", "old"), ("well", "old")]
-    assert jobs == order + order[::-1]
+def test_workers_take_turns_one_at_a_time(tmp_path, monkeypatch):
+    code = f"""
+print("a warning", end="", file=sys.stderr, flush=True)
+for _ in range(job["turns"]):
+    take_turn()
+    for mark in job["name"], job["name"].upper():
+        with open({str(tmp_path / "order")!r}, "a") as file:
+            file.write(mark)
+        time.sleep(0.02)
+finish()
+"""
+    fake_worker(code, tmp_path, monkeypatch)
+    jobs = [{"platform": "cpu", "name": n, "turns": t} for n, t in [("a", 3), ("b", 1), ("c", 2)]]
+    outcomes = process.run_heat(jobs, process.Limits(60))
+    assert (tmp_path / "order").read_text() == "aAbBcCaAcCaA"
+    assert [(each["status"], each["log"]) for each in outcomes] == [("ok", ["a warning"])] * 3
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "results.json").write_text(json.dumps({"format": 99}))
-    with pytest.raises(store.UsageError, match="format 99"):
-        store.load(tmp_path)
+@pytest.mark.parametrize("is_exclusive", [False, True])
+def test_a_card_that_admits_one_process_is_noticed(is_exclusive, tmp_path, monkeypatch):
+    code = f"""
+import fcntl
+card = open({str(tmp_path / "card")!r}, "w")
+fcntl.flock(card, fcntl.LOCK_NB | (fcntl.LOCK_EX if {is_exclusive} else fcntl.LOCK_SH))
+take_turn()
+finish()
+"""
+    fake_worker(code, tmp_path, monkeypatch)
+    assert runner.is_exclusive("gpu") == is_exclusive
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from safetrain._jax.traces import is_staging
 FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
 # These start Python, or rebind `jax.jit` themselves.
 NO_JIT_OF_THEIR_OWN = "import_time", "flag_start", "flag_overhead", "unchanged"
+VARIANTS = {"well", "safetrain", "safetrain_well", "safetrain_remat"}
 
 
 @pytest.mark.full
@@ -48,7 +49,7 @@ def test_lowers_for_cuda(name, monkeypatch):
     monkeypatch.setattr(originals, "jit", Exporting)  # For safetrain's.
     try:
         for setting in module.CASE.settings[: FEW.get(name)]:
-            for variant in module.CASE.variants.keys() & {"well", "safetrain", "safetrain_remat"}:
+            for variant in module.CASE.variants.keys() & VARIANTS:
                 safetrain.clear_cache()
                 modules.clear()
                 importlib.reload(module)  # Its module-level functions are jitted on import.

@@ -2,12 +2,16 @@
 
 import dataclasses
 import json
+import sys
+import time
 import types
 
 import jax.numpy as jnp
+import numpy as np
+import psutil
 import pytest
 
-from benchmarks import metrics, probes, process, report, worker
+from benchmarks import compare, host_memory, metrics, probes, process, report, worker
 from benchmarks.spec import GIB, Case, Size, Workload
 
 MIB = 1 << 20
@@ -29,18 +33,19 @@ def nvml(asked):
         nvmlInit=lambda: None,
         nvmlDeviceGetHandleByIndex=lambda index: asked.append(index) or "card",
         nvmlDeviceGetHandleByUUID=lambda uuid: asked.append(uuid) or "card",
-        nvmlDeviceGetMemoryInfo=lambda card: types.SimpleNamespace(used=3 * GIB),
+        nvmlDeviceGetMemoryInfo=lambda card: types.SimpleNamespace(used=3 * GIB, total=9 * GIB),
     )
 
 
 def measured(variant, leak, value=1.0, **changes):
     card, kept = Card(), []
     run = {"case": "c", "setting": "", "variant": variant, "python": "", "repeat": 0, "samples": []}
+    run |= {"measures": "both", "heat": None, "at_once": 1}
 
     def step(i):
         card.used += leak
         kept.append(jnp.zeros(256 * bool(leak)))
-        return jnp.float32(value)
+        return jnp.array(value, jnp.float32)
 
     def emit(sample=None, **event):
         run.update(event)
@@ -86,9 +91,61 @@ def test_the_arrays_peak_is_the_gpus_where_there_is_one():
     assert read(run) == 5
 
 
-def test_a_different_result_is_an_error():
-    found = results(measured("well", 0), measured("safetrain", 0, value=1.1))
+@pytest.mark.parametrize("value", [[1.1, 2.2], [-1.0, -2.0], [2.0, 1.0], [1.0, np.nan], 1.5])
+def test_a_different_result_is_an_error(value):
+    found = results(measured("well", 0, [1.0, 2.0]), measured("safetrain", 0, value))
     assert report.problems(found) == ["c  safetrain computed something else"]
+
+
+def test_a_gpu_is_allowed_tf32s_rounding_and_a_cpu_is_not():
+    found = results(measured("well", 0), measured("safetrain", 0, value=1 + 8 * 2**-11))
+    assert compare.disagreements(found, metrics.rows(found, "c")) == []
+    found["environment"]["platform"] = "cpu"
+    assert len(compare.disagreements(found, metrics.rows(found, "c"))) == 1
+
+
+def test_time_and_memory_come_each_from_their_own_process():
+    timed, weighed = (measured("well", 0, measures=kind) for kind in ("time", "memory"))
+    for run, number in (timed, 1), (weighed, 2):
+        run["peak_rss"] = run["baseline"]["rss"] + number
+        run["samples"] = [{**sample, "seconds": number} for sample in run["samples"]]
+    (row,) = metrics.rows(results(timed, weighed), "c")
+    assert (row.values("time"), row.values("peak")) == ([1], [2])
+    assert "MALLOC_MMAP_THRESHOLD_" in process.worker_environment("cpu", "memory")
+    assert "MALLOC_MMAP_THRESHOLD_" not in process.worker_environment("cpu", "time")
+
+
+@pytest.mark.parametrize("status", ["Name: python\n", None])
+@pytest.mark.parametrize("is_a_record", [False, True])
+def test_the_peak_without_the_kernels_mark(status, is_a_record, tmp_path, monkeypatch):
+    """As under gVisor, which has no VmHWM, and where there is no /proc."""
+    if status:
+        (tmp_path / "status").write_text(status)
+    monkeypatch.setattr(host_memory, "_SELF", tmp_path if status else tmp_path / "none")
+    now = psutil.Process().memory_info().rss
+    assert now <= host_memory._lifetime_peak() + MIB  # In bytes, where Linux gives KiB.
+    lifetime = iter([now + GIB, now + (2 if is_a_record else 1) * GIB])
+    monkeypatch.setattr(host_memory, "_lifetime_peak", lifetime.__next__)
+    peak, block, start = host_memory.Peak(), np.ones(200 * MIB, np.uint8), time.monotonic()
+    while peak._seen < now + 150 * MIB and time.monotonic() < start + 20:
+        time.sleep(0.01)
+    del block
+    peak.close()
+    added = peak.read() - now
+    assert added == 2 * GIB if is_a_record else 150 * MIB < added < 300 * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this affinity")
+def test_cores_are_those_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {3, 4, 5})
+    assert probes.environment(Card())["cores"] == 3
+
+
+def test_a_cards_memory_is_not_its_allocators_limit(monkeypatch):
+    assert probes.card_memory(Card(), nvml([])) == 9 * GIB
+    assert probes.card_memory(Card(), None) == 8 * GIB
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".25")
+    assert probes.card_memory(Card(), None) == 24 * GIB
 
 
 def test_a_cpu_has_no_device_figures():
@@ -126,17 +183,6 @@ def test_xlas_errors_of_exhaustion_are_results():
     assert worker.status_of(RuntimeError("other"))[0] == "failed"
 
 
-def test_a_difference_within_the_noise_is_a_tie():
-    assert metrics.verdict([1.0, 1.2, 0.9], [1.1, 1.0, 1.3]).startswith("tie")
-    assert metrics.verdict([1.0, 1.01, 0.99], [2.0, 2.02, 1.98]) == "2x (1.96 to 2.05) faster"
-    assert metrics.verdict([2.0, 2.02, 1.98], [1.0, 1.01, 0.99]).endswith("slower")
-
-
-def test_one_sample_each_is_not_called_a_tie():
-    assert metrics.verdict([1.0], [4.0]) == "4x (no interval) faster"
-    assert metrics.verdict([4.0], [1.0]) == "4x (no interval) slower"
-
-
 def test_the_report_says_when_workers_shared_the_machine():
     assert "shared" not in report.case_markdown(results(measured("well", 0)), "c")
     assert "8 workers shared" in report.case_markdown(results(measured("well", 0, at_once=8)), "c")
@@ -144,5 +190,5 @@ def test_the_report_says_when_workers_shared_the_machine():
 
 def test_the_report_says_when_there_were_no_repeats():
     once, again = measured("well", 0), measured("well", 0, repeat=1)
-    assert "ran once" in report.caveat(results(once), "c")
+    assert "one process" in report.caveat(results(once), "c")
     assert report.caveat(results(once, again), "c") == ""

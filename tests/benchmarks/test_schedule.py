@@ -1,15 +1,23 @@
 import argparse
+import dataclasses
 import io
 import threading
+import time
 
 import pytest
 from rich.console import Console
 
+from benchmarks import plan, runner, schedule
 from benchmarks import results as store
-from benchmarks import runner, schedule
-from benchmarks.spec import GIB
+from benchmarks.spec import GIB, Case, Headline
 
-BOX = {"platform": "gpu", "cores": 16, "host_bytes": 128 * GIB, "device_bytes": 60 * GIB}
+BOX = {"platform": "gpu", "cores": 16, "host_bytes": 128 * GIB, "device_bytes": 80 * GIB}
+VARIANTS = {"common": "", "well": "", "safetrain": ""}
+CASES = {
+    "main": Case("", VARIANTS, settings=("a", "b"), headline=Headline("", "b"), side_by_side=True),
+    "counted": Case("", {"well": "", "safetrain": ""}, side_by_side=True),
+    "timed": Case("", VARIANTS),
+}
 
 
 @pytest.mark.parametrize(
@@ -19,7 +27,7 @@ BOX = {"platform": "gpu", "cores": 16, "host_bytes": 128 * GIB, "device_bytes": 
         ({"platform": "cpu"}, 1),
         ({"cores": 1}, 1),
         ({"host_bytes": 16 * GIB}, 2),
-        ({"device_bytes": 6 * GIB}, 3),
+        ({"device_bytes": 8 * GIB}, 2),
         ({"device_bytes": None}, 1),
     ],
 )
@@ -27,44 +35,103 @@ def test_room_follows_the_scarcest_part(changes, room):
     assert schedule.room_for({**BOX, **changes}) == room
 
 
-def run(folder, minutes=None):
-    case = {"settings": [""], "variants": ["well", "safetrain"], "only": {}, "seconds": 9}
-    cases = {"counted": {**case, "side_by_side": True}, "timed": case}
-    results = {"format": 1, "quick": False, "environment": BOX, "cases": cases, "runs": []}
-    options = argparse.Namespace(
-        minutes=minutes, max_seconds=None, max_gib=None, jobs=2, out=folder
-    )
-    jobs = list(runner.plan(results, list(cases), "", 2))
-    return schedule.run(results, jobs, options, Console(file=io.StringIO()))
+def fresh(cases=CASES, **box):
+    return {
+        "format": store.FORMAT,
+        "quick": False,
+        "environment": {**BOX, **box},
+        "other_environments": {},
+        "cases": {name: dataclasses.asdict(case) for name, case in cases.items()},
+        "runs": [],
+    }
 
 
-def test_timed_cases_run_alone_and_every_case_runs_before_a_repeat(tmp_path, monkeypatch):
-    pair, running = threading.Barrier(2, timeout=60), []
+@pytest.fixture
+def go(tmp_path, monkeypatch):
+    """Runs a schedule with `worker(job)` for each worker. Gives the runs left, and the heats."""
+    plenty = argparse.Namespace(available=128 * GIB)
+    monkeypatch.setattr(schedule.psutil, "virtual_memory", lambda: plenty)
 
-    def worker(job, *caps):
-        running.append(job)
-        company = len(running)
-        if job["case"] == "counted":
-            pair.wait()  # Only two that run at once get past this.
-        running.remove(job)
-        return {"status": "ok", "company": company}
+    def go(results, worker=lambda job: {}, exclusive=False, **changes):
+        heats = []
 
-    monkeypatch.setattr(schedule, "run_worker", worker)
-    assert run(tmp_path) == 0
-    runs = store.load(tmp_path)["runs"]
-    assert [(r["repeat"], r["case"], r["at_once"]) for r in runs[::2]] == [
-        (0, "timed", 1),
-        (0, "counted", 2),
-        (1, "timed", 1),
-        (1, "counted", 2),
-    ]
-    assert {r["company"] for r in runs if r["case"] == "timed"} == {1}
+        def run_heat(jobs, limits, python):
+            heats.append(jobs)
+            usual = {"status": "ok", "samples": [], "log": [], "detail": "", "step": 0}
+            return [None if (x := worker(job)) is None else {**usual, **x} for job in jobs]
+
+        monkeypatch.setattr(schedule, "run_heat", run_heat)
+        options = dict.fromkeys(["minutes", "max_seconds", "max_gib", "case", "upstream_python"])
+        options |= {"jobs": 2, "out": tmp_path, "repeats": 2, "quick": False, **changes}
+        setup = runner.Setup(results, list(results["cases"]), exclusive=exclusive)
+        options = argparse.Namespace(**options, started=time.monotonic())
+        return schedule.Schedule(setup, options, Console(file=io.StringIO())).run(), heats
+
+    return go
 
 
-def test_a_run_that_the_budget_cuts_is_left_to_do(tmp_path, monkeypatch):
-    def worker(job, *caps):
-        return {"status": "timed out" if job["repeat"] else "ok"}
+def outline(heats):
+    return [(h[0]["case"], h[0]["setting"], h[0]["repeat"], len(h)) for h in heats]
 
-    monkeypatch.setattr(schedule, "run_worker", worker)
-    assert run(tmp_path, minutes=0.1) == 4
-    assert [r["status"] for r in store.load(tmp_path)["runs"]] == ["ok"] * 4
+
+def test_the_headline_comes_first_and_in_turns_and_then_every_case_before_a_repeat(go):
+    left, heats = go(fresh())
+    rest = lambda i: [("timed", "", i, 3), *[("main", "a", i, 1)] * 3, *[("counted", "", i, 1)] * 2]
+    assert (left, outline(heats)[:2]) == (0, [("main", "b", 0, 3), ("main", "b", 1, 3)])
+    assert sorted(outline(heats)[2:8]) == sorted(rest(0))
+    assert sorted(outline(heats)[8:]) == sorted(rest(1))
+    assert [job["variant"] for job in heats[1]] == [job["variant"] for job in heats[0]][::-1]
+
+
+def test_cases_about_counts_run_side_by_side(go):
+    pair, results = threading.Barrier(2, timeout=60), fresh({"counted": CASES["counted"]})
+    go(results, lambda job: {"place": pair.wait()})  # Only two that run at once get past this.
+    assert [run["at_once"] for run in results["runs"]] == [2] * 4
+
+
+@pytest.mark.parametrize("exclusive", [True, False])
+def test_one_worker_at_a_time_on_an_exclusive_or_small_card(exclusive, go):
+    results = fresh(device_bytes=(80 if exclusive else 4) * GIB)
+    heats = go(results, exclusive=exclusive, jobs=8 if exclusive else None)[1]
+    assert all(len(heat) == 1 and heat[0]["alone"] for heat in heats)
+    assert {(run["at_once"], run["heat"]) for run in results["runs"]} == {(1, None)}
+
+
+def test_a_run_that_the_budget_cuts_is_left_to_do(go, tmp_path):
+    assert go(fresh(), lambda job: None if job["repeat"] else {})[0] == 11
+    assert [run["status"] for run in store.load(tmp_path)["runs"]] == ["ok"] * 11
+
+
+@pytest.mark.parametrize("status", ["out of memory", "timed out", "skipped", "failed", "crashed"])
+def test_resuming_retries_what_did_not_finish_with_the_machine_to_itself(status, go, tmp_path):
+    go(fresh(), lambda job: {"status": status} if job["variant"] == "common" else {})
+    heats = go(store.load(tmp_path))[1]
+    assert [(job["variant"], job["alone"]) for (job,) in heats] == [("common", True)] * 6
+    assert [run["status"] for run in store.load(tmp_path)["runs"]] == ["ok"] * 22
+
+
+@pytest.mark.parametrize(("noise", "repeats"), [(0, 3), (0.03, 5), (0.5, 12)])
+def test_a_close_headline_is_repeated_until_a_tenth_would_show(noise, repeats, go):
+    def worker(job):
+        ours = 1 + noise * (-1) ** job["repeat"]
+        seconds = {"common": 90, "well": 1, "safetrain": ours}[job["variant"]]
+        return {"samples": [{"step": i, "seconds": seconds} for i in range(2)]}
+
+    results = fresh({"main": dataclasses.replace(CASES["main"], settings=("b",))})
+    go(results, worker, repeats=None)
+    variants = [run["variant"] for run in results["runs"]]
+    assert [variants.count(variant) for variant in VARIANTS] == [3, repeats, repeats]
+
+
+def test_a_warning_is_passed_on_once(go, capsys):
+    go(fresh(), lambda job: {"log": [f"W{job['repeat']} an old driver"]})
+    assert capsys.readouterr().err == "W0 an old driver\n"
+
+
+def test_large_arrays_are_weighed_apart_on_the_cpu_and_upstream_runs_under_the_other_python():
+    cases = {"large": Case("", VARIANTS, columns=("time", "array_peak"), large_arrays=True)}
+    kinds = lambda box: [h[0]["measures"] for h in plan.heats(box, ["large"], "old", 2)]
+    assert kinds(fresh(cases, platform="cpu")) == ["time", "memory", "time"]
+    assert kinds(fresh(cases)) == ["both", "both"]
+    (heat,) = plan.heats(fresh(cases), ["large"], "old", 1)
+    assert [job["variant"] for job in heat if job["python"] == "old"] == ["common", "well"]

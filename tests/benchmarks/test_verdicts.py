@@ -1,0 +1,105 @@
+"""From supplied times to verdicts and the summary table."""
+
+import dataclasses
+import io
+import json
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+from benchmarks import compare, metrics, ratios, report, summary, targets
+from benchmarks.spec import Case, Headline, Target
+
+VARIANTS = "common", "well", "scan", "safetrain", "safetrain_well"
+
+
+def run(variant, times, repeat=0, heat=None, leak=0, **changes):
+    samples = [
+        {"step": i, "seconds": float(t), "rss": leak * i, "device": None}
+        for i, t in enumerate(times)
+    ]
+    job = {"case": "c", "setting": "", "variant": variant, "python": "", "repeat": repeat}
+    how = {"measures": "both", "heat": heat, "at_once": 1, "status": "ok", "check": [1.0]}
+    return {**job, **how, "samples": samples, **changes}
+
+
+def results(runs, **declared):
+    case = Case("A case", {v: v for v in VARIANTS}, headline=Headline("A row"), **declared)
+    made = {"environment": {"platform": "cpu"}, "other_environments": {}, "quick": False}
+    return json.loads(json.dumps({**made, "cases": {"c": dataclasses.asdict(case)}, "runs": runs}))
+
+
+def verdict(*runs):
+    return compare.verdict(compare.ratio(*metrics.rows(results(runs), "c")))
+
+
+@pytest.mark.parametrize(
+    ("found", "text"),
+    [
+        (ratios.Ratio(0.42, 0.1, 1.7), "inconclusive: 2.38x (0.588 to 10) slower"),
+        (ratios.Ratio(1.05, 0.95, 1.16), "inconclusive: 1.05x (0.95 to 1.16) faster"),
+        (ratios.Ratio(1.01, 0.96, 1.06), "tie: 1.01x (0.96 to 1.06) faster"),
+        (ratios.Ratio(0.95, 0.93, 0.97), "1.05x (1.03 to 1.08) slower"),
+        (ratios.Ratio(4.0), "inconclusive: 4x (no interval) faster"),
+    ],
+)
+def test_only_a_narrow_interval_is_a_tie(found, text):
+    assert compare.verdict(found) == text
+
+
+def test_taking_turns_shows_a_tenth_that_drift_would_hide():
+    rng, runs = np.random.default_rng(0), []
+    for repeat, machine in enumerate([1.0, 1.5, 0.8]):
+        drift = machine * rng.lognormal(0, 0.3, 20)
+        for variant, cost in ("well", 1.1), ("safetrain", 1.0):
+            runs.append(run(variant, cost * drift * rng.lognormal(0, 0.03, 20), repeat, repeat))
+    assert verdict(*runs).startswith("1.1") and verdict(*runs).endswith("faster")
+    assert verdict(*({**each, "heat": None} for each in runs)).startswith("inconclusive")
+
+
+@pytest.mark.parametrize("heat", [None, "h"])
+def test_one_process_each_settles_only_a_large_difference(heat):
+    ours = run("safetrain", [1.0, 1.001] * 5, heat=heat)
+    assert verdict(run("well", [1.05] * 10, heat=heat), ours).startswith("inconclusive")
+    assert verdict(run("well", [2.0] * 10, heat=heat), ours).startswith("2x")
+
+
+def measured(**times):
+    leaks = {"common": 300 << 10, "well": 10, "scan": 20}
+    return [
+        run(v, [t, t], repeat, repeat, leaks.get(v, 30))
+        for repeat in range(3)
+        for v, t in times.items()
+    ]
+
+
+def test_the_summary_sets_like_against_like_and_the_best_against_the_best():
+    goal = Target("A goal", "time", 1.2, "expert", variant="safetrain_well")
+    runs = measured(common=100, well=2, scan=1, safetrain=20, safetrain_well=1.5)
+    found = results(runs, targets=(goal,))
+    cells = ["A row", "+300 KiB -> +30 B", "5x faster", "+10 B -> +30 B", "1.5x slower"]
+    assert summary.grid(found)[1] == cells
+    assert summary.grid(found, wide=True)[1] == [*cells, "20x slower"]
+    assert targets.grid(found)[1][2:] == ["1.5x (1.5 to 1.5)", "**missed**"]
+    console = Console(file=io.StringIO(), width=160)
+    report.show_summary(found, console)
+    lines = console.file.getvalue().splitlines()
+    assert lines[-1].startswith("A row") and max(map(len, lines)) <= 100
+    assert any("A row 20x" in line for line in lines)
+
+
+def test_the_expert_is_the_common_form_where_that_is_fastest():
+    found = results(measured(common=1, well=2, scan=3, safetrain=1, safetrain_well=2))
+    assert summary.grid(found)[1][4] == "tie"
+
+
+def test_no_claim_against_the_expert_until_each_of_its_forms_has_run():
+    found = results(measured(common=100, well=2, safetrain=20, safetrain_well=1))
+    assert summary.grid(found)[1][2:] == ["5x faster", "n/a", "n/a"]
+
+
+def test_a_wrong_result_wins_nothing():
+    runs = measured(common=100, well=2, scan=1, safetrain=20, safetrain_well=0.1)
+    runs = [{**r, "check": [2.0]} if r["variant"] == "safetrain_well" else r for r in runs]
+    assert summary.grid(results(runs))[1][4] == "20x slower"
