@@ -527,7 +527,7 @@ def fit_by_hand(loss_fn, model, tx, data, callback=lambda *args: None):
 
     params, state = step(params, state, data)
     callback()
-    return step
+    return step  # With which its program lives on, to be looked at.
 
 
 def interrupt(*args):
@@ -545,7 +545,7 @@ MODELS = {
 @pytest.mark.parametrize("kind", ["pytree", full("nnx"), full("equinox")])
 def test_repeated_fits(kind):
     def rounds(fit):
-        return lambda i: fit(*MODELS[kind](), optax.adam(0.1), X) and None
+        return lambda i: fit(*MODELS[kind](), optax.adam(0.1), X)
 
     def left_by_an_interrupt(fit):
         args = *MODELS[kind](), optax.adam(0.1), X
@@ -657,7 +657,8 @@ def test_stored_output():
     outputs, weights = [], X.T
     returns = lambda w, x: x @ w
     stores = lambda w, x: outputs.append(x @ w)
-    assert "dot" not in jax.jit(stores).lower(weights, X).compile().as_text().partition("ENTRY")[2]
+    multiplies = lambda fn: "dot_general" in jax.jit(fn).lower(weights, X).as_text()
+    assert multiplies(returns) and not multiplies(stores)
     outputs.clear()
     with pytest.raises(safetrain.TracerEscapeError):
         safetrain.inference(stores, weights)(X)
