@@ -16,7 +16,7 @@ def ratio(a: Row, b: Row, name: str = "time", *, same_results: bool = True) -> R
     heats = {run["heat"]: run for run in theirs if run["heat"] is not None and same_results}
     pairs = [(run, heats[run["heat"]]) for run in ours if run["heat"] in heats]
     if name == "time" and len(pairs) >= min(3, len(ours), len(theirs)) and pairs[1:]:
-        return ratios.paired([_in_turns(*pair).middle for pair in pairs])
+        return ratios.paired([_in_turns(*pair) for pair in pairs])
     if name == "time" and len(pairs) == 1 == min(len(ours), len(theirs)):
         return _in_turns(*pairs[0]).for_one_process()
     if name == "time" and min(len(ours), len(theirs)) == 1:
@@ -32,7 +32,7 @@ def _in_turns(a: Run, b: Run) -> Ratio:
     if len(x) != len(y):
         return ratios.unpaired(x, y) or Ratio(math.nan)
     each = [p / q for p, q in zip(x, y, strict=True)]
-    middle, mean = statistics.median(each), ratios.paired(each)
+    middle, mean = statistics.median(each), ratios.paired([Ratio(one) for one in each])
     return Ratio(middle, mean.low * middle / mean.middle, mean.high * middle / mean.middle)
 
 

@@ -56,9 +56,12 @@ def _array_peak(run: Run) -> float | None:
 
 
 def _kept(run: Run) -> float | None:
-    """What each step leaves behind, on the host and on a GPU."""
-    host = _slope("rss")(run)
-    return None if host is None else host + (_slope("device")(run) or 0)
+    """What each step leaves behind, on the host and on a GPU. A run that died has only slopes."""
+    if "settled_last" not in run:
+        host = _slope("rss")(run)
+        return None if host is None else host + (_slope("device")(run) or 0)
+    first, last = run["settled_first"], run["settled_last"]
+    return (last["bytes"] - first["bytes"]) / (last["step"] - first["step"])
 
 
 def _all_compiles(run: Run) -> float | None:

@@ -64,7 +64,8 @@ def _heat(
 
 
 def _weighs_apart(results: Results, name: str) -> bool:
-    """A GPU's arrays are not the C allocator's, so there only a host peak calls for it."""
+    """Quick sizes have no large arrays, and a GPU's are not the C allocator's."""
     case = results["cases"][name]
     has_host_peak = bool((PEAK_METRICS - {"array_peak"}).intersection(case["columns"]))
-    return case["large_arrays"] and (results["environment"]["platform"] == "cpu" or has_host_peak)
+    is_on_host = results["environment"]["platform"] == "cpu" or has_host_peak
+    return case["large_arrays"] and is_on_host and not results["quick"]

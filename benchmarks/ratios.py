@@ -38,13 +38,18 @@ class Ratio(NamedTuple):
         return Ratio(self.middle, self.low / _BETWEEN_PROCESSES, self.high * _BETWEEN_PROCESSES)
 
 
-def paired(ratios: list[float]) -> Ratio:
-    """The geometric mean of ratios that were each measured together (Student's interval)."""
-    logs = [math.log(ratio) for ratio in ratios]
+def paired(ratios: list[Ratio]) -> Ratio:
+    """The geometric mean of ratios that were each measured together (Student's interval).
+
+    A few can agree by luck, so their spread counts as no less than their own intervals imply.
+    """
+    logs = [math.log(ratio.middle) for ratio in ratios]
+    errors = [math.log(r.high / r.low) / 4 if r.low else 0 for r in ratios]
     middle = math.exp(statistics.fmean(logs))
     if len(logs) < 2:
         return Ratio(middle)
-    return _around(middle, statistics.variance(logs) / len(logs), len(logs) - 1)
+    variance = max(statistics.variance(logs), statistics.median(errors) ** 2)
+    return _around(middle, variance / len(logs), len(logs) - 1)
 
 
 def unpaired(a: list[float], b: list[float]) -> Ratio | None:

@@ -7,9 +7,11 @@ each case's declaration, so a file can be reported on without the code that made
 - `measures`: "time" or "memory" where a case reads them in separate processes, or else "both";
 - `heat`: equal for runs that took turns, and None for one that did not;
 - `status`, `at_once` (how many workers could run side by side) and `took`;
-- its raw `samples`, in bytes and seconds.
+- its raw `samples`, in bytes and seconds, and the `settled_first` and `settled_last` readings;
+- `check` and `values`, which stand for its result.
 
-Format 1 has no `measures` or `heat`, and fewer fields in a declaration. `load` fills them in.
+Format 1 has no `measures` or `heat`, and fewer fields in a declaration, which `load` fills in. Nor
+has it settled readings or `values`, which are optional.
 """
 
 import json

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import results as store
 from benchmarks.cases import NAMES
-from benchmarks.process import Limits, run_heat
+from benchmarks.process import Job, Limits, run_heat
 from benchmarks.results import Results, UsageError
 
 _MUST_MATCH = "platform", "device", "processor", "cores", "versions"
@@ -54,7 +54,7 @@ def describe(platform: str | None, names: list[str], python: str | None = None) 
 
 def is_exclusive(platform: str) -> bool:
     """Whether the card admits one process at a time. Asking for it twice covers every reason."""
-    job = {"case": None, "platform": platform, "describe": []}
+    job: Job = {"case": None, "platform": platform, "describe": []}
     return platform == "gpu" and any(a["status"] != "ok" for a in run_heat([job] * 2, Limits(300)))
 
 

@@ -23,7 +23,7 @@ from benchmarks.runner import Setup
 from benchmarks.spec import GIB
 
 # After this long, `--quick` starts no further repeat.
-_QUICK_SECONDS = 135
+_QUICK_SECONDS = 150
 
 
 def room_for(environment: dict[str, Any]) -> int:

@@ -104,7 +104,7 @@ class Case:
     variants: dict[str, str]
     unit: str = "step"
     settings: tuple[str, ...] = ("",)
-    columns: tuple[str, ...] = ("time", "compiles", "rss_slope", "live_slope")
+    columns: tuple[str, ...] = ("time", "compiles", "kept", "live_slope")
     plot: tuple[str, ...] = ("rss",)
     targets: tuple[Target, ...] = ()
     only: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)

@@ -29,7 +29,7 @@ from benchmarks.spec import FIRST_CALL_METRICS, PEAK_METRICS, Size, Unavailable,
 
 _SAMPLES = 20
 # A turn starts on cold caches, which a shorter sample would mostly measure.
-_SAMPLE_SECONDS = 0.03
+_SAMPLE_SECONDS = 0.02
 _turns = threading.Semaphore(0)
 
 
@@ -56,6 +56,13 @@ def measure(
             host_memory.trim()
         emit(sample={"step": done * work.stride, "seconds": seconds, **probe.read()})
 
+    def settled(done: int) -> dict[str, int]:
+        """What is in use, without garbage or the allocator's free pages."""
+        gc.collect()
+        host_memory.trim()
+        reading = probe.read()
+        return {"step": done * work.stride, "bytes": (reading["rss"] or 0) + (reading["device"] or 0)}
+
     if FIRST_CALL_METRICS.intersection(columns):
         take_turn()
     if memory_only:
@@ -77,6 +84,7 @@ def measure(
         emit(invalid="it returns no array, so XLA computes nothing")
     if work.check_early:
         emit(**checks.summarise(work.check(result)))
+    emit(settled_first=settled(done))
     sample(done, None)
     count, samples = 1, min(work.steps or _SAMPLES, _SAMPLES)
     for i in range(samples):
@@ -94,6 +102,7 @@ def measure(
         sample(done, seconds / count / work.stride)
     emit(peak_rss=peak.read())
     peak.close()
+    emit(settled_last=settled(done))
     if not work.check_early:
         emit(**checks.summarise(work.check(result)))
     emit(extras=work.extras())
@@ -110,7 +119,7 @@ def _run(job: dict[str, Any], emit: Callable[..., None], at: Any) -> None:
             nvml = importlib.import_module("pynvml")
     if job["case"] is None:
         # cuDNN and the compiler are loaded by the first program that needs them.
-        image = np.ones((1, 1, 4, 4), np.float32)
+        image = jax.device_put(np.ones((1, 1, 4, 4), np.float32))
         jax.lax.conv(image, image, (1, 1), "SAME").block_until_ready()
         described = {name: dataclasses.asdict(_module(name).CASE) for name in job["describe"]}
         emit(environment=probes.environment(device, nvml), cases=described)

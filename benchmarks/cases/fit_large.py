@@ -15,7 +15,7 @@ CASE = Case(
         Target("At most 1.1x the donated loop's peak", "array_peak", 1.1, "well"),
         Target("2x less peak memory than the loop without donation", "array_peak", 0.5, "common"),
     ),
-    headline=Headline("Fit, 100 MiB MLP", memory="array_peak"),
+    headline=Headline("Large fit", memory="array_peak"),
     large_arrays=True,
     gib=4,
 )

@@ -23,7 +23,7 @@ CASE = Case(
     targets=(
         Target("0 compiles after the first fit", "compiles", 0),
         Target("0 bytes left on the device", "live_growth", 0),
-        Target("Under 0.1 MiB of RSS a fit", "rss_slope", 0.1 * 2**20),
+        Target("Under 0.1 MiB of RSS a fit", "kept", 0.1 * 2**20),
     ),
     repeats=1,
     side_by_side=True,

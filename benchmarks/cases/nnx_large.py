@@ -11,7 +11,7 @@ CASE = Case(
     nnx_steps.VARIANTS,
     unit="call",
     settings=_SETTINGS,
-    columns=("time", "array_peak"),
+    columns=("time", "first", "array_peak"),
     plot=("time", "array_peak"),
     only=nnx_steps.only(_TRAIN, _FORWARD),
     targets=tuple(

@@ -1,6 +1,7 @@
 """`nnx.grad` through an `nnx.RNN`."""
 
 import functools
+from typing import Any
 
 from flax import nnx
 
@@ -26,7 +27,8 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     model = lib.RNN(nnx.GRUCell(16, 32, rngs=nnx.Rngs(0)))
     x = mlp.on_device(mlp.normal(8, 32, 16))
     gradient = lib.grad(lambda model, x: (model(x) ** 2).mean())
-    call = functools.partial(lib.jit(gradient) if variant == "safetrain_well" else gradient, model)
+    gradient = lib.jit(gradient) if variant == "safetrain_well" else gradient
+    call: Any = functools.partial(gradient, model)
     if variant == "well":
         call = nnx.jit_partial(gradient, model, graph=False)
     steps = {"common": size.pick(2, 10), "safetrain": size.pick(2, 100)}.get(variant)

@@ -14,7 +14,7 @@ CASE = Case(
     nnx_steps.VARIANTS,
     unit="call",
     settings=_SETTINGS,
-    columns=("time", "first", "kept", _FULL),
+    columns=("time", "kept", _FULL),
     plot=("time",),
     only=nnx_steps.only(_TRAIN, _FORWARD),
     targets=(
@@ -33,17 +33,14 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     call = nnx_steps.call(variant, setting == _TRAIN, blocks, width=32, rows=8)
     seen: dict[str, int] = {}
 
-    def full_collections() -> int:
-        return int(gc.get_stats()[2]["collections"])
-
     def step(i: int) -> Any:
+        seen["calls"], seen["last"] = i - _WARM_UP, gc.get_stats()[2]["collections"]
         if i == _WARM_UP:
-            seen["collections"] = full_collections()
-        seen["calls"] = i + 1 - _WARM_UP
+            seen["first"] = seen["last"]
         return call()
 
     def extras() -> dict[str, float]:
-        return {_FULL: 1000 * (full_collections() - seen["collections"]) / seen["calls"]}
+        return {_FULL: 1000 * (seen["last"] - seen["first"]) / seen["calls"]}
 
     steps = size.pick(None, 400 if variant == "common" else 2000)
     return Workload(step, steps, check_early=True, warm_up=_WARM_UP, extras=extras)

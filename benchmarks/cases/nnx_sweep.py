@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import optax
 from flax import nnx
 
@@ -19,7 +20,7 @@ CASE = Case(
     unit="trial",
     targets=(
         Target("0 compiles from the third trial", "compiles", 0),
-        Target("Under 0.1 MiB a trial", "rss_slope", 0.1 * 2**20),
+        Target("Under 0.1 MiB a trial", "kept", 0.1 * 2**20),
     ),
     repeats=2,
     side_by_side=True,
@@ -31,7 +32,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     step, x = lib.jit(nnx_steps.train), mlp.on_device(mlp.digits()[0][:128])
 
     def nodes(seed: Any, slope: Any, rate: Any) -> tuple[Any, Any]:
-        rngs = nnx.Rngs(seed)
+        rngs = nnx.Rngs(jax.random.key(seed))
         first, last = nnx.Linear(64, 32, rngs=rngs), nnx.Linear(32, 10, rngs=rngs)
         model = nnx.Sequential(first, lambda x: nnx.leaky_relu(x, slope), last)
         return model, lib.Optimizer(model, optax.adam(lambda count: rate), wrt=nnx.Param)

@@ -17,7 +17,7 @@ CASE = Case(
         "safetrain_well": "safetrain.optax, jitted",
     },
     settings=tuple(optax_table.RECOMPILING),
-    columns=("time", "compiles", "rss_slope"),
+    columns=("time", "compiles", "kept"),
     plot=("time",),
     targets=tuple(
         Target(f"{name}: at most 20x jitted Optax's time", "time", 20, "well", name)

@@ -51,5 +51,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     advance = loops.carrying(
         epoch, loops.first_state(mlp.on_device(mlp.weights([64, 128, 10])), tx)
     )
-    epochs = size.pick(8, 30) if loops.is_unjitted(variant) else None
+    epochs = size.pick(6, 30) if loops.is_unjitted(variant) else None
     return Workload(advance, epochs, check, check_early=True, stride=_BATCHES)

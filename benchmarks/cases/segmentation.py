@@ -18,11 +18,11 @@ CASE = Case(
         "safetrain": "safetrain.inference",
     },
     unit="image",
-    columns=("time", "first", "compiles", "array_peak"),
+    columns=("time", "first", "compiles", "kept", "array_peak"),
     plot=("time", "first"),
     targets=(Target("At most 1x jax.jit(model.apply)'s time", "time", 1, "well"),),
     in_quick=True,
-    headline=Headline("Inference", memory="array_peak"),
+    headline=Headline("Stored output"),
     large_arrays=True,
     gib=2,
 )

@@ -31,7 +31,7 @@ CASE = Case(
 
 def build(variant: str, size: Size, setting: str) -> Workload:
     kind = (safetrain if variant.startswith("safetrain") else nn).Sequential
-    model, variables, x = mlp.wide_sequential(kind, size.pick(800, 1600, 6400))
+    model, variables, x = mlp.wide_sequential(kind, size.pick(400, 1600, 6400))
 
     def loss(variables: Any) -> jax.Array:
         return ((model.apply(variables, x) - 1) ** 2).mean()
@@ -42,5 +42,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
 
     run = loops.jitted(variant, step)
     advance = loops.carrying(lambda v, i: run(v), variables)
-    steps = size.pick(40, 100) if loops.is_unjitted(variant) else None
+    steps = 100 if loops.is_unjitted(variant) else None
     return Workload(advance, steps, loss, check_early=True, warm_up=size.pick(10, 10, 2))

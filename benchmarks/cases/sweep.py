@@ -56,7 +56,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         return kind.create(apply_fn=net.apply, params=params, tx=ox.adam(1e-2))
 
     def nnx_nodes(seed: Any) -> tuple[Any, Any]:
-        rngs = nnx.Rngs(seed)
+        rngs = nnx.Rngs(jax.random.key(seed))
         first, last = nnx.Linear(64, 32, rngs=rngs), nnx.Linear(32, 10, rngs=rngs)
         model = nnx.Sequential(first, nnx.relu, last)
         return model, nnx.Optimizer(model, ox.adam(1e-2), wrt=nnx.Param)

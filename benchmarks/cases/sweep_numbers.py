@@ -23,7 +23,7 @@ CASE = Case(
         for s in transformer.LIBRARIES
         for target in (
             Target(f"{s}: 0 compiles from the third trial", "compiles", 0, None, s),
-            Target(f"{s}: under 0.1 MiB a trial", "rss_slope", 0.1 * 2**20, None, s),
+            Target(f"{s}: under 0.1 MiB a trial", "kept", 0.1 * 2**20, None, s),
             Target(f"{s}: 8x upstream's speed", "time", 1 / 8, "common", s),
         )
     ),
@@ -31,17 +31,18 @@ CASE = Case(
     tolerance=1e-2,
     side_by_side=True,
     in_quick=True,
-    headline=Headline("Sweep, 7 numbers", "Linen"),
+    headline=Headline("Parameter sweep", "Linen"),
 )
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
     batch, jit = transformer.tokens(8), loops.jit_for(variant)
+    library = "Linen MLP" if size.quick and setting == "Linen" else setting
     is_rewritten = variant in ("well", "safetrain_well")
 
     @jit
     def whole_trial(seed: Any, numbers: transformer.Numbers) -> Any:
-        net = transformer.model(setting, seed)
+        net = transformer.model(library, seed)
         state = transformer.first_state(net, transformer.draw(0))  # It holds none of the numbers.
         return loops.repeated(
             lambda state: transformer.step_on_numbers(net.apply, numbers, state, batch), state, 20
@@ -51,7 +52,7 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         numbers = transformer.draw(i)
         if is_rewritten:
             return whole_trial(i, numbers)
-        net = transformer.model(setting, i)
+        net = transformer.model(library, i)
         step = jit(transformer.step(net, numbers), donate_argnums=0)
         state = transformer.first_state(net, numbers)
         for _ in range(20):
@@ -63,9 +64,9 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         if is_rewritten:
             start = whole_trial(1, transformer.draw(1)._replace(peak=0.0))[0]
         else:
-            start = transformer.model(setting, 1).params
+            start = transformer.model(library, 1).params
         moved = jax.tree.map(np.subtract, jax.device_get(state[0]), jax.device_get(start))
         return state[-1], np.linalg.norm(np.concatenate(jax.tree.leaves(moved), axis=None))
 
-    steps = {"common": size.pick(2, 8), "safetrain": size.pick(12, 48)}.get(variant)
+    steps = {"common": size.pick(6, 10), "safetrain": 48}.get(variant)
     return Workload(trial, steps, check, check_early=True)

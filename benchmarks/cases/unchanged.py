@@ -13,14 +13,14 @@ CASE = Case(
     },
     unit="round",
     settings=tuple(PROGRAMS),
-    columns=("time", "compiles", "rss_slope"),
-    plot=("time", "rss_slope"),
+    columns=("time", "compiles", "kept"),
+    plot=("time", "kept"),
     targets=tuple(
         target
         for name in PROGRAMS
         for target in (
             Target(f"{name}: 0 compiles a round", "compiles", 0, None, name),
-            Target(f"{name}: under 0.1 MiB a round", "rss_slope", 0.1 * 2**20, None, name),
+            Target(f"{name}: under 0.1 MiB a round", "kept", 0.1 * 2**20, None, name),
         )
     ),
     tolerance=2e-2,  # Upstream's RAdam is off by 1.2%.

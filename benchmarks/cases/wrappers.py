@@ -8,13 +8,13 @@ CASE = Case(
     "Un-jitted wrappers around Adam, on 2 leaves",
     updates.VARIANTS,
     settings=_SETTINGS,
-    plot=("time", "rss_slope"),
+    plot=("time", "kept"),
     targets=(
         *(
             Target(f"{s}: 100x un-jitted Optax's speed", "time", 0.01, "common", s)
             for s in _SETTINGS
         ),
-        *(Target(f"{s}: under 1 KiB a step", "rss_slope", 1024, None, s) for s in _SETTINGS),
+        *(Target(f"{s}: under 1 KiB a step", "kept", 1024, None, s) for s in _SETTINGS),
     ),
 )
 

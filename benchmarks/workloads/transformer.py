@@ -65,6 +65,14 @@ class LinenModel(nn.Module):
         return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
 
 
+class _LinenMlp(nn.Module):
+    """For quick runs, since attention is most of the time to compile."""
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, drop: Drop = lambda x: x) -> jax.Array:
+        return nn.Dense(VOCABULARY)(drop(nn.gelu(nn.Embed(VOCABULARY, WIDTH)(tokens))))
+
+
 class _NnxBlock(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.before, self.between = nnx.LayerNorm(WIDTH, rngs=rngs), nnx.LayerNorm(WIDTH, rngs=rngs)
@@ -88,8 +96,8 @@ class _NnxModel(nnx.Module):
         return self.head(self.norm(x))
 
 
-def _linen(key: jax.Array) -> Model:
-    net = LinenModel()
+def _linen(kind: type[nn.Module], key: jax.Array) -> Model:
+    net = kind()
     return Model(
         net.init(key, np.zeros((1, LENGTH), np.int32)),
         net.apply,  # type: ignore[arg-type]
@@ -140,7 +148,10 @@ def _equinox(key: jax.Array) -> Model:
 
 
 def model(library: str, seed: int | jax.Array) -> Model:
-    return {"Linen": _linen, "NNX": _nnx, "Equinox": _equinox}[library](jax.random.key(seed))
+    key = jax.random.key(seed)
+    if library.startswith("Linen"):
+        return _linen(_LinenMlp if library == "Linen MLP" else LinenModel, key)
+    return {"NNX": _nnx, "Equinox": _equinox}[library](key)
 
 
 def optimizer(n: Numbers) -> optax.GradientTransformation:

@@ -132,14 +132,15 @@ def nnx_sweep(well: bool) -> Round:
     def update(model: Net, optimizer: Any, x: jax.Array) -> None:
         optimizer.update(model, nnx.grad(lambda model: (model(x) ** 2).mean())(model))
 
-    x, call = _normal(32, 8), update if well else nnx.jit(update)
+    x = _normal(32, 8)
+    call: Any = update if well else nnx.jit(update)
 
     def step(nodes: Any) -> Any:
         call(*nodes, x)
         return nodes
 
     def trial(seed: Any, slope: Any, rate: Any) -> Any:
-        model = Net(slope, nnx.Rngs(seed))
+        model = Net(slope, nnx.Rngs(jax.random.key(seed)))
         nodes = model, nnx.Optimizer(model, optax.adam(rate), wrt=nnx.Param)
         return nnx.state(_ten_steps(step, nodes, well)[0], nnx.Param)
 

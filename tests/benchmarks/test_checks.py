@@ -11,9 +11,7 @@ from benchmarks.spec import Size
 
 BROKEN = {
     "MultiSteps": lambda inner, k: optax.MultiSteps(optax.chain(inner, optax.scale(2.0)), k),
-    "radam": lambda *args, **kwargs: optax.radam(
-        *args, **kwargs, threshold=1e9
-    ),  # Never rectifies.
+    "radam": lambda rate: optax.radam(rate, threshold=1e9),  # Never rectifies.
 }
 
 
