@@ -169,4 +169,9 @@ def comparison(old: Results, new: Results) -> str:
     ]
     warning = "The runs used different workload sizes, so their times do not compare.\n\n"
     warning *= sizes[0] != sizes[1]
+    changed = [n for n in _measured(new) if old["cases"].get(n, new["cases"][n]) != new["cases"][n]]
+    if changed:
+        warning += (
+            f"These cases changed between the runs, so may not compare: {', '.join(changed)}.\n\n"
+        )
     return f"Old: {heading(old)}\n\nNew: {heading(new)}\n\n{warning}{markdown(grid)}"

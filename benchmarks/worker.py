@@ -61,7 +61,10 @@ def measure(
         gc.collect()
         host_memory.trim()
         reading = probe.read()
-        return {"step": done * work.stride, "bytes": (reading["rss"] or 0) + (reading["device"] or 0)}
+        return {
+            "step": done * work.stride,
+            "bytes": (reading["rss"] or 0) + (reading["device"] or 0),
+        }
 
     if FIRST_CALL_METRICS.intersection(columns):
         take_turn()

@@ -5,7 +5,7 @@ from benchmarks.workloads import fits, mlp
 
 CASE = Case(
     "Fitting an MLP of 100 MiB on digits, batch 32",
-    fits.VARIANTS,
+    {**fits.VARIANTS, "safetrain_step": "a loop over safetrain.train_step"},
     unit="fit",
     columns=("time", "array_peak", "compiles"),
     plot=("time", "array_peak"),
@@ -22,7 +22,7 @@ CASE = Case(
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    data = tuple(array[: size.pick(128, 1024, 1792)] for array in mlp.digits())
+    data = tuple(array[: size.pick(128, 512, 1792)] for array in mlp.digits())
     widths = [64, *[size.pick(512, 2560)] * 5, 10]
     fit = fits.fitter(variant, widths, size.pick(1, 1, 10), 32)
-    return Workload(lambda i: fits.summary(fit(data)), 2)
+    return Workload(lambda i: fits.summary(fit(data)), 4)

@@ -25,9 +25,21 @@ def fitter(variant: str, widths: list[int], epochs: int, batch: int) -> Callable
     if variant == "scan":
         scan = loops.scanning(mlp.loss, tx, batch)
         return lambda data: scan(params, data, epochs)
+    if variant == "safetrain_step":
+        return _stepping(safetrain.train_step(mlp.loss, tx), params, epochs, batch)
     donates = variant == "well"
     step = jax.jit(loops.sgd_step(mlp.loss, tx), donate_argnums=0 if donates else ())
     return lambda data: loops.hand_fit(step, params, tx, data, epochs, batch, donates)
+
+
+def _stepping(step: Any, params: Any, epochs: int, batch: int) -> Callable[[Any], Any]:
+    def fit(data: Any) -> Any:
+        state = step.init(params)
+        for each in loops.batches(data, epochs, batch):
+            state = step(state, each)[0]
+        return state.params
+
+    return fit
 
 
 def summary(params: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations  # This also runs on a JAX without jax.Array.
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -67,16 +67,21 @@ def shuffled(examples: int, epoch: int) -> np.ndarray:
     return np.random.default_rng((0, epoch)).permutation(examples)
 
 
+def batches(data: Any, epochs: int, size: int) -> Iterator[Any]:
+    for epoch in range(epochs):
+        order = shuffled(len(data[0]), epoch)
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            yield tuple(array[rows] for array in data)
+
+
 def hand_fit(
     step: Any, params: Any, tx: Any, data: Any, epochs: int, size: int, donates: bool, *more: Any
 ) -> Any:
     """A shuffled loop over `step`, in `fit`'s order, that never waits for the device."""
     state = first_state(jax.tree.map(jnp.copy, params) if donates else params, tx)
-    for epoch in range(epochs):
-        order = shuffled(len(data[0]), epoch)
-        for start in range(0, len(order), size):
-            rows = order[start : start + size]
-            state = step(state, tuple(array[rows] for array in data), *more)
+    for batch in batches(data, epochs, size):
+        state = step(state, batch, *more)
     return state[0]
 
 

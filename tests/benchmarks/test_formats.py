@@ -33,7 +33,10 @@ def test_format_1_opens_whole(folder):
     row = metrics.find(metrics.rows(results, "jitted_step"), "MultiSteps", "common")
     peaks = [run["peak_rss"] - run["baseline"]["rss"] for run in row.runs]
     assert row.values("array_peak") == peaks and metrics.size(sum(peaks) / 2) in text
-    assert "optax, jitted and donated" in report.comparison(results, results)
+    compared, later = report.comparison(results, results), store.load(folder)
+    assert "optax, jitted and donated" in compared and "changed" not in compared
+    later["cases"]["closed_over"]["large_arrays"] = True
+    assert "may not compare: closed_over." in report.comparison(results, later)
 
 
 def test_format_1_resumes_and_keeps_the_runs_of_changed_cases(folder, monkeypatch, capsys):
