@@ -54,14 +54,10 @@ def multi_steps(
 def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> Any:
     """The updates, inner state and totals: from `inner_step` and zeroed, or zero and unchanged."""
     step = Staged(inner_step, (totals, inner_state))
-    branching = functools.partial(_by_branch, step)
-    if not _is_cheap(step):
-        return branching(emitting, totals, inner_state)
-    # A GPU's host would wait for the branch's condition, which takes longer than such a step.
-    selecting = functools.partial(_by_selection, step)
-    return jax.lax.platform_dependent(
-        emitting, totals, inner_state, cuda=selecting, rocm=selecting, default=branching
-    )
+    # A GPU's host would wait for the branch's condition, which takes longer than a cheap step.
+    if jax.default_backend() == "gpu" and _is_cheap(step) and _is_alike_everywhere(emitting):
+        return _by_selection(step, emitting, totals, inner_state)
+    return _by_branch(step, emitting, totals, inner_state)
 
 
 def _is_cheap(step: Staged) -> bool:
@@ -72,9 +68,21 @@ def _is_cheap(step: Staged) -> bool:
     )
 
 
+def _is_alike_everywhere(flag: Any) -> bool:
+    """Under `shard_map`, a flag that varies between devices changes the type of what it selects."""
+    return bool(jax.typeof(flag) == jax.typeof(jnp.zeros((), bool)))
+
+
 def _by_selection(step: Staged, emitting: Any, totals: Any, inner_state: Any) -> Any:
-    final, state = step.evaluate(totals, inner_state)
     either = functools.partial(jnp.where, emitting)
+
+    def guarded(x: Any) -> Any:
+        """A step that is thrown away must not send a NaN back into a gradient."""
+        is_float = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+        return either(x, jax.lax.stop_gradient(x)) if is_float else x
+
+    inputs = map(guarded, [*step.captured, *jax.tree.leaves((totals, inner_state))])
+    final, state = step.out_tree.unflatten(jax.core.eval_jaxpr(step.jaxpr, (), *inputs))
     return (
         jax.tree.map(lambda x: either(x, jnp.zeros_like(x)), final),
         jax.tree.map(either, state, inner_state),

@@ -61,34 +61,60 @@ def test_a_window_of_no_steps_is_refused():
         optax.MultiSteps(optax.sgd(0.1), 0)
 
 
-def branches_on(platform, tx):
-    args = GRADS, tx.init(GRADS), GRADS
-    text = jax.export.export(jax.jit(tx.update), platforms=[platform])(*args).mlir_module()
-    # The choice of platform is a `case` too, but on a constant and with one branch.
-    return text.count("}, {")
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    return lambda: monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
-def test_a_gpu_gets_a_branch_only_where_the_inner_optimizer_is_dear():
-    cheap, dear = (optax.MultiSteps(tx, 4) for tx in (optax.adam(0.1), optax.contrib.muon(0.1)))
-    noisy = optax.MultiSteps(upstream.stateless(lambda u, p: jax.debug.print("{}", u) or u), 4)
-    assert (branches_on("cpu", cheap), branches_on("cuda", cheap)) == (1, 0)
-    assert branches_on("cuda", dear) > 0
-    lowered = jax.jit(noisy.update).trace(GRADS, noisy.init(GRADS)).jaxpr
-    assert "platform_index" not in str(lowered)
+def test_a_gpu_gets_a_branch_only_where_the_inner_optimizer_is_dear(as_on_a_gpu):
+    def branches(inner):
+        tx = optax.MultiSteps(inner, 4)
+        trace = jax.make_jaxpr(lambda *args: tx.update(*args))(GRADS, tx.init(GRADS), GRADS)
+        return any(eqn.primitive.name == "cond" for eqn in trace.eqns)
+
+    assert branches(optax.adam(0.1)) == (jax.default_backend() != "gpu")
+    as_on_a_gpu()
+    noisy = upstream.stateless(lambda u, p: jax.debug.print("{}", u) or u)
+    assert [branches(tx) for tx in (optax.adam(0.1), optax.contrib.muon(0.1), noisy)] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("inner", [upstream.adamw(0.1), upstream.noisy_sgd(0.1, key=0)])
-def test_a_gpus_program_gives_the_same(inner, dtype, monkeypatch):
+def test_a_gpus_program_gives_the_same(inner, dtype, as_on_a_gpu):
     tx, grads = optax.MultiSteps(inner, 3), GRADS.astype(dtype)
-    spoiled = optax.MultiSteps(optax.sgd(1.0), 2), GRADS.at[0].set(jnp.nan)
-    expected, used = trajectory(tx, grads), []
-
-    def on_cuda(*args, cuda, **others):
-        used.append(cuda)
-        return cuda(*args)
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", on_cuda)
+    expected = trajectory(tx, grads)
+    as_on_a_gpu()
     assert_same(trajectory(tx, grads), expected, rtol=1e-5 if dtype is jnp.float32 else 2e-2)
-    updates = trajectory(*spoiled)[0]
-    assert used and not updates[0].any() and jnp.isfinite(updates[2:]).all()
+    updates = trajectory(optax.MultiSteps(optax.sgd(1.0), 2), GRADS.at[0].set(jnp.nan))[0]
+    assert not updates[0].any() and jnp.isfinite(updates[2:]).all()
+
+
+def test_a_step_that_a_gpu_throws_away_spoils_no_gradient(as_on_a_gpu):
+    def after_a_window(params, b2):
+        tx = optax.MultiSteps(optax.adamw(0.1, b2=b2), 2)
+        state = tx.init(params)
+        for scale in 0.0, 1.0:  # Adam's root has no slope at the first of these gradients.
+            updates, state = tx.update(scale * params, state, params)
+            params += updates
+        return params.sum()
+
+    gradient = lambda: jax.jit(jax.grad(after_a_window, (0, 1)))(jnp.ones(2), 0.9)
+    expected = gradient()
+    as_on_a_gpu()
+    assert_same(gradient(), expected)
+    assert jnp.isfinite(expected[0]).all()
+
+
+@pytest.mark.parametrize("skip", [None, upstream.skip_not_finite])
+@pytest.mark.parametrize("on_a_gpu", [False, True])
+def test_under_shard_map(skip, on_a_gpu, as_on_a_gpu):
+    if on_a_gpu:
+        as_on_a_gpu()
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:4], "x"), jax.P("x")
+
+    def second_update(ox):
+        tx = ox.MultiSteps(ox.adamw(0.1), 2, should_skip_update_fn=skip)
+        twice = lambda p: tx.update(p, tx.update(p, tx.init(p), p)[1], p)[0]
+        return jax.jit(jax.shard_map(twice, mesh=mesh, in_specs=spec, out_specs=spec))(GRADS)
+
+    assert_same(second_update(optax), second_update(upstream))
