@@ -168,6 +168,8 @@ call = lambda p, x: model.apply(p, x).mean(), params, safetrain.radam(0.1), x
 safetrain.fit(*call, checkpoint_dir=sys.argv[1])
 params = safetrain.load_checkpoint(sys.argv[1], params).params
 np.testing.assert_allclose(safetrain.inference(model, params)(x), model.apply(params, x), 1e-5)
+import functools
+safetrain.fit(*call, wrt=functools.partial(lambda name, path, value: name in path, "bias"))
 refused("from safetrain import nnx")
 refused("import safetrain.nnx")
 refused("safetrain.fit(*call, wrt='a_tag')")  # An NNX filter.

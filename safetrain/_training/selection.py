@@ -1,6 +1,5 @@
 """`wrt`: which of a model's arrays are trained."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +63,8 @@ def _test(choice: Any) -> Test:
     def test(leaf: Leaf) -> bool:
         try:
             # A function is its own predicate, even where NNX cannot be imported.
-            predicate = choice if inspect.isfunction(choice) else nnx.filterlib.to_predicate(choice)
+            is_function = callable(choice) and not isinstance(choice, type)
+            predicate = choice if is_function else nnx.filterlib.to_predicate(choice)
             return bool(
                 predicate(leaf.path, leaf.value if leaf.variable is None else leaf.variable)
             )
