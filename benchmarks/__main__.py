@@ -77,9 +77,10 @@ def main(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         interrupted = True
     if results["runs"]:
+        path = report.write(results, options.out)
         if options.case or not options.quick:
             report.show_cases(results, console)
-        console.print(f"Wrote {report.write(results, options.out)}", soft_wrap=True)
+        console.print(f"Wrote {path}", soft_wrap=True)
         report.show_summary(results, console)
     if interrupted or left:
         why = "Interrupted" if interrupted else f"Out of time, with {left} runs to go"
@@ -91,6 +92,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # ASCII has no µ.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.exit(main(parse()))

@@ -15,15 +15,16 @@ def ratio(a: Row, b: Row, name: str = "time", *, same_results: bool = True) -> R
     ours, theirs = ([run for run in row.runs_for(name) if read(run) is not None] for row in (a, b))
     heats = {run["heat"]: run for run in theirs if run["heat"] is not None and same_results}
     pairs = [(run, heats[run["heat"]]) for run in ours if run["heat"] in heats]
-    if name == "time" and len(pairs) >= min(3, len(ours), len(theirs)) and pairs[1:]:
+    fewest = min(len(ours), len(theirs))
+    if name != "time" or (fewest >= 3 > len(pairs)):
+        return ratios.unpaired(list(map(read, ours)), list(map(read, theirs)))
+    if len(pairs) >= 3:
         return ratios.paired([_in_turns(*pair) for pair in pairs])
-    if name == "time" and len(pairs) == 1 == min(len(ours), len(theirs)):
-        return _in_turns(*pairs[0]).for_one_process()
-    if name == "time" and min(len(ours), len(theirs)) == 1:
-        samples = ([t for run in runs for t in metrics.times(run)] for runs in (ours, theirs))
-        found = ratios.unpaired(*samples)
-        return found and found.for_one_process()
-    return ratios.unpaired(list(map(read, ours)), list(map(read, theirs)))
+    if pairs:
+        return ratios.from_few([_in_turns(*pair) for pair in pairs])
+    samples = ([t for run in runs for t in metrics.times(run)] for runs in (ours, theirs))
+    found = ratios.unpaired(*samples)
+    return found and ratios.from_few([found])
 
 
 def _in_turns(a: Run, b: Run) -> Ratio:
@@ -93,7 +94,7 @@ def best(rows: list[Row], name: str = "time") -> Row | None:
 
 
 def expert(results: Results, table: list[Row], setting: str, name: str = "time") -> Row | None:
-    """Upstream's best by metric `name`. None until all its forms have run, lest one be better."""
+    """Upstream's best by metric `name`. None unless all its forms finished, lest one be better."""
     for row in table[:1]:
         case = results["cases"][row.case]
         for variant in case["variants"]:
@@ -102,6 +103,10 @@ def expert(results: Results, table: list[Row], setting: str, name: str = "time")
             found = metrics.find(table, setting, variant)
             is_due = setting in case["only"].get(variant, [setting])
             is_invalid = found is not None and "invalid" in found.runs[0]
-            if is_due and not is_invalid and not (found and found.values(name)):
+            if (
+                is_due
+                and not is_invalid
+                and not (found and found.values(name) and not found.trouble)
+            ):
                 return None
     return best(contenders(results, table, setting, ours=False), name)

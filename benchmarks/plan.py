@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchmarks import results as store
 from benchmarks import summary
 from benchmarks.process import Job
 from benchmarks.results import Results
@@ -36,6 +37,11 @@ def heats(results: Results, names: list[str], other: str, repeats: int | None) -
                 found.append(
                     [{**j, "measures": "memory"} for j in _heat(results, name, setting, order)]
                 )
+    planned = {store.identity(job) for heat in found for job in heat}
+    for run in results["runs"]:  # Further repeats that did not finish.
+        is_wanted = run["case"] in names and run["python"] in ("", other)
+        if is_wanted and run["status"] != "ok" and store.identity(run) not in planned:
+            found.append([{name: run[name] for name in store.JOB}])
     return sorted(found, key=lambda heat: heat[0]["repeat"])
 
 

@@ -34,8 +34,14 @@ class Ratio(NamedTuple):
         """Whether it is known to 5%, or to be beyond the margin. Neither favours a verdict."""
         return self.low > MARGIN or self.high < 1 / MARGIN or self.high <= self.low * MARGIN
 
-    def for_one_process(self) -> "Ratio":
-        return Ratio(self.middle, self.low / _BETWEEN_PROCESSES, self.high * _BETWEEN_PROCESSES)
+
+def from_few(ratios: list[Ratio]) -> Ratio:
+    """From one or two processes, which say little of their spread: all that their samples allow."""
+    return Ratio(
+        statistics.geometric_mean(ratio.middle for ratio in ratios),
+        min(ratio.low for ratio in ratios) / _BETWEEN_PROCESSES,
+        max(ratio.high for ratio in ratios) * _BETWEEN_PROCESSES,
+    )
 
 
 def paired(ratios: list[Ratio]) -> Ratio:

@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 2
+JOB = "case", "setting", "variant", "python", "repeat", "measures"
+"""The fields that tell one run from another."""
 Results = dict[str, Any]
 
 
@@ -58,11 +60,12 @@ def save(results: Results, folder: Path) -> None:
 
 
 def add(results: Results, run: dict[str, Any], folder: Path) -> None:
-    """Save `run`, in place of an earlier try at the same job."""
-    results["runs"] = [*(old for old in results["runs"] if identity(old) != identity(run)), run]
+    """Save `run`, in place of an earlier try at the same job, unless that got further."""
+    tries = [run, *(old for old in results["runs"] if identity(old) == identity(run))]
+    best = max(tries, key=lambda each: (each["status"] == "ok", len(each["samples"])))
+    results["runs"] = [*(old for old in results["runs"] if identity(old) != identity(run)), best]
     save(results, folder)
 
 
 def identity(run: dict[str, Any]) -> tuple[Any, ...]:
-    names = "case", "setting", "variant", "python", "repeat", "measures"
-    return tuple(run[name] for name in names)
+    return tuple(run[name] for name in JOB)

@@ -24,6 +24,8 @@ from benchmarks.spec import GIB
 
 # After this long, `--quick` starts no further repeat.
 _QUICK_SECONDS = 150
+# After this long, or a third of a longer budget, the headline's repeats wait for the other cases.
+_HEADLINE_SECONDS = 480
 
 
 def room_for(environment: dict[str, Any]) -> int:
@@ -63,15 +65,26 @@ class Schedule:
         if options.quick and not options.case:
             rest = []
         self._total = sum(map(len, first + rest))
-        self._run_all(first)
-        patience = options.started + _QUICK_SECONDS if options.quick else math.inf
-        for heat in () if options.repeats else plan.further_heats(self._results, setup.names):
-            if time.monotonic() > min(patience, self._deadline):
-                break
-            self._total += len(heat)
+        self._run_all([heat for heat in first if not heat[0]["repeat"]])
+        repeats = itertools.chain((heat for heat in first if heat[0]["repeat"]), self._further())
+        share = max(_HEADLINE_SECONDS, (self._deadline - options.started) / 3)
+        while time.monotonic() < options.started + share and (heat := next(repeats, None)):
             self._run_all([heat])
-        self._run_all(sorted(rest, key=lambda heat: (heat[0]["repeat"], self._width(heat))))
+        rest.sort(key=lambda heat: (heat[0]["repeat"], self._width(heat)))
+        self._run_all([heat for heat in rest if not heat[0]["repeat"]])
+        for heat in repeats:
+            self._run_all([heat])
+        self._run_all([heat for heat in rest if heat[0]["repeat"]])
         return self._total - self._finished
+
+    def _further(self) -> Iterator[Heat]:
+        options = self._options
+        end = min(self._deadline, options.started + _QUICK_SECONDS if options.quick else math.inf)
+        for heat in () if options.repeats else plan.further_heats(self._results, self._setup.names):
+            if time.monotonic() > end:
+                return
+            self._total += len(heat)
+            yield heat
 
     def _status(self, job: Any) -> str | None:
         return self._tried.get(store.identity(job))

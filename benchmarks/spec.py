@@ -87,7 +87,7 @@ class Case:
 
     Attributes:
         variants: Labels by name. "common" is upstream as commonly written, and "safetrain" is the
-            same program on safetrain. Others that start with "safetrain" use it as well as it can
+            least change to ours. Others that start with "safetrain" use it as well as it can
             be used, and the rest are the forms that an upstream expert would try.
         unit: What one step is.
         columns: The metrics worth a column.

@@ -9,9 +9,10 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import Results
 
 LEGEND = (
-    "Common is upstream as it is commonly written, beside the same program on safetrain. Expert is "
-    "the best of upstream's hand-tuned forms, beside safetrain used well. Memory reads upstream -> "
-    "safetrain: with a + it is what each step or trial leaves behind, and otherwise the peak."
+    "Common is upstream as it is commonly written, beside the least change to safetrain: an "
+    "import, a flag or one call. Expert is the best of upstream's hand-tuned forms, beside "
+    "safetrain used well. Memory reads upstream -> safetrain: with a + it is what each step or "
+    "trial leaves behind, and otherwise the peak."
 )
 HEAD = ["Case", "Common: memory", "time", "Expert: memory", "time"]
 
@@ -98,7 +99,7 @@ def grid(results: Results, wide: bool = False) -> list[list[str]]:
         [
             "Case",
             *(f"{what}, against {whom}" for whom in ("common", "expert") for what in head),
-            "The common program on safetrain, against expert",
+            "Time of the least change, against expert",
         ],
         *([*each.cells(), each.drop_in_against_expert()] for each in lines(results)),
     ]
@@ -117,7 +118,7 @@ def notes(results: Results, wide: bool = False) -> list[str]:
             slower.append(f"{each.headline['label']} {speed.removesuffix(' slower')}")
     if slower:
         found.append(
-            "safetrain does not rewrite a program. The common one stays slower than the expert's: "
+            "The least change is no rewrite, and stays slower than the expert's form: "
             f"{', '.join(slower)}."
         )
     return found

@@ -87,11 +87,12 @@ def measure(
         emit(invalid="it returns no array, so XLA computes nothing")
     if work.check_early:
         emit(**checks.summarise(work.check(result)))
-    emit(settled_first=settled(done))
     sample(done, None)
     count, samples = 1, min(work.steps or _SAMPLES, _SAMPLES)
     for i in range(samples):
         take_turn()
+        if i == samples // 2:  # The first half has growth that happens once, such as new threads'.
+            emit(settled_first=settled(done))
         if work.steps is not None:
             count = (i + 1) * work.steps // samples - i * work.steps // samples
         while True:

@@ -14,6 +14,7 @@ CASE = Case(
     {
         "common": "optax",
         "well": "optax, donated",
+        "by_hand": "two donated jits: accumulate, or apply",
         "safetrain": "safetrain.optax",
         "safetrain_well": "safetrain.optax, donated",
         "floor": "floor: read and write the same bytes",
@@ -21,7 +22,7 @@ CASE = Case(
     settings=("radam", "MultiSteps"),
     columns=("time", "array_peak", "Temporaries bytes"),
     plot=("time", "array_peak"),
-    only={"floor": ("radam",)},
+    only={"floor": ("radam",), "by_hand": ("MultiSteps",)},
     unchecked=("floor",),
     tolerance=2e-2,
     targets=tuple(
@@ -29,8 +30,9 @@ CASE = Case(
         for setting, text, metric, bound, versus in [
             ("radam", "at most 1x Optax's time", "time", 1, "expert"),
             ("radam", "at most 1.25x the floor's time", "time", 1.25, "floor"),
-            ("MultiSteps", "1.5x Optax's speed", "time", 1 / 1.5, "expert"),
-            ("MultiSteps", "at most 1x Optax's peak", "array_peak", 1, "expert"),
+            ("MultiSteps", "1.5x undonated Optax's speed", "time", 1 / 1.5, "common"),
+            ("MultiSteps", "1.5x donated Optax's speed", "time", 1 / 1.5, "well"),
+            ("MultiSteps", "at most 1x Optax's peak", "array_peak", 1, "well"),
         ]
     ),
     headline=Headline("Jitted MultiSteps", "MultiSteps", "array_peak"),
@@ -40,9 +42,9 @@ CASE = Case(
 _WINDOW = 8  # MultiSteps', so that each sample has its share of emissions.
 
 
-def build(variant: str, size: Size, setting: str) -> Workload:
+def _whole_steps(variant: str, setting: str) -> tuple[Any, list[Any]]:
+    """The optimizer's `init`, and a window of functions from `(state, grads)` to the next state."""
     tx = updates.optimizer(setting, variant)
-    params, grads = (updates.tree(16, size.pick(1 << 14, 1 << 20), seed) for seed in (0, 16))
 
     def step(state: Any, grads: Any) -> Any:
         changes, opt_state = tx.update(grads, state[1], state[0])
@@ -54,23 +56,47 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         mu, nu = (optax.tree.add(moment, grads) for moment in (adam.mu, adam.nu))
         return optax.tree.add(params, mu, nu), (adam._replace(mu=mu, nu=nu), rest)
 
-    state = params, tx.init(params)
+    return tx.init, [floor if variant == "floor" else step] * _WINDOW
+
+
+def _by_hand() -> tuple[Any, list[Any]]:
+    """The same for a loop that counts in Python, and so leaves the parameters alone until then."""
+    adam = updates.optimizer("adam", "by_hand")
+
+    def accumulate(state: Any, grads: Any) -> Any:
+        return state[0], (state[1][0], optax.tree.add(state[1][1], grads))
+
+    def apply(state: Any, grads: Any) -> Any:
+        params, (opt_state, total) = accumulate(state, grads)
+        changes, opt_state = adam.update(optax.tree.scale(1 / _WINDOW, total), opt_state)
+        return optax.apply_updates(params, changes), (opt_state, optax.tree.zeros_like(total))
+
+    def init(params: Any) -> Any:
+        return adam.init(params), optax.tree.zeros_like(params)
+
+    return init, [accumulate] * (_WINDOW - 1) + [apply]
+
+
+def build(variant: str, size: Size, setting: str) -> Workload:
+    init, steps = _by_hand() if variant == "by_hand" else _whole_steps(variant, setting)
+    params, grads = (updates.tree(16, size.pick(1 << 14, 1 << 20), seed) for seed in (0, 16))
+    start, box = np.array(params["w0"][:1000]), [(params, init(params))]
     donated = () if variant in ("common", "safetrain") else 0
-    jitted = jax.jit(floor if variant == "floor" else step, donate_argnums=donated)
-    compiled = jitted.lower(state, grads).compile()
-    analysis: Any = compiled.memory_analysis()
-    temporaries = analysis.temp_size_in_bytes
-    start, box = np.array(params["w0"][:1000]), [state]
+    compiled: dict[Any, Any] = {
+        step: jax.jit(step, donate_argnums=donated).lower(box[0], grads).compile()
+        for step in set(steps)
+    }
+    temporaries = max(each.memory_analysis().temp_size_in_bytes for each in compiled.values())
 
     def window(i: int) -> Any:
-        for _ in range(_WINDOW):
-            box[0] = jax.block_until_ready(compiled(box[0], grads))
-        return box[0]
+        for step in steps:
+            box[0] = jax.block_until_ready(compiled[step](box[0], grads))
+        return box[0][0]["w0"]
 
     return Workload(
         window,
         size.pick(None, 6, 100),
-        lambda state: state[0]["w0"][:1000] - start,
+        lambda weights: weights[:1000] - start,
         check_early=True,
         extras=lambda: {"Temporaries bytes": temporaries},
         stride=_WINDOW,

@@ -42,5 +42,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     def extras() -> dict[str, float]:
         return {_FULL: 1000 * (seen["last"] - seen["first"]) / seen["calls"]}
 
-    steps = size.pick(None, 400 if variant == "common" else 2000)
+    steps = size.pick(300, 1000) if variant in ("common", "safetrain") else None
     return Workload(step, steps, check_early=True, warm_up=_WARM_UP, extras=extras)

@@ -68,5 +68,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         moved = jax.tree.map(np.subtract, jax.device_get(state[0]), jax.device_get(start))
         return state[-1], np.linalg.norm(np.concatenate(jax.tree.leaves(moved), axis=None))
 
-    steps = {"common": size.pick(6, 10), "safetrain": 48}.get(variant)
+    steps = None if is_rewritten else size.pick(12, 20)
     return Workload(trial, steps, check, check_early=True)

@@ -10,6 +10,7 @@ from benchmarks import results as store
 from tests.probes import ROOT, python
 
 CASE = "--quick", "--case", "closed_over", "--repeats", "1", "--device", "cpu"
+ASCII = {"PYTHONIOENCODING": "ascii"}
 
 
 @pytest.mark.full
@@ -31,7 +32,7 @@ def test_interrupt_resume_report_and_compare(tmp_path):
 
     refused = python(*command, check=False)
     assert (refused.returncode, "already holds results" in refused.stderr) == (1, True)
-    assert "Device: CPU" in python(*command, "--resume").stdout
+    assert "Device: CPU" in python(*command, "--resume", **ASCII).stdout
     runs = store.load(tmp_path)["runs"]
     assert (runs[: len(first)], [run["status"] for run in runs]) == (first, ["ok"] * 6)
 
@@ -40,7 +41,7 @@ def test_interrupt_resume_report_and_compare(tmp_path):
     assert (tmp_path / "closed_over.png").exists()
     python("-m", "benchmarks", "--report", tmp_path, "--out", tmp_path / "again")
     assert (tmp_path / "again" / "report.md").read_text() == report
-    compared = python("-m", "benchmarks", "--compare", tmp_path, tmp_path).stdout
+    compared = python("-m", "benchmarks", "--compare", tmp_path, tmp_path, **ASCII).stdout
     assert compared.count("inconclusive: 1x") == 3
 
 

@@ -83,6 +83,13 @@ def test_the_headline_comes_first_and_in_turns_and_then_every_case_before_a_repe
     assert [job["variant"] for job in heats[1]] == [job["variant"] for job in heats[0]][::-1]
 
 
+def test_the_headlines_repeats_leave_time_for_the_other_cases(go, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    heats = go(fresh(), lambda job: clock.__setitem__(0, clock[0] + 100) or {}, repeats=3)[1]
+    assert [repeat for _, _, repeat, _ in outline(heats)[:9]] == [0, 1, 0, 0, 0, 0, 0, 0, 2]
+
+
 def test_cases_about_counts_run_side_by_side(go):
     pair, results = threading.Barrier(2, timeout=60), fresh({"counted": CASES["counted"]})
     go(results, lambda job: {"place": pair.wait()})  # Only two that run at once get past this.
@@ -135,3 +142,15 @@ def test_large_arrays_are_weighed_apart_on_the_cpu_and_upstream_runs_under_the_o
     assert kinds(fresh(cases)) == ["both", "both"]
     (heat,) = plan.heats(fresh(cases), ["large"], "old", 1)
     assert [job["variant"] for job in heat if job["python"] == "old"] == ["common", "well"]
+
+
+def test_resuming_retries_a_further_repeat_and_keeps_the_try_that_got_further(go, tmp_path):
+    died = {"status": "out of memory", "samples": [{"step": 4}]}
+    go(fresh(), lambda job: died if job["repeat"] == 2 else {}, repeats=3)
+    saved = store.load(tmp_path)["runs"]
+    assert len(go(store.load(tmp_path), lambda job: {"status": "timed out"})[1]) == 11
+    assert sorted(store.load(tmp_path)["runs"], key=store.identity) == sorted(
+        saved, key=store.identity
+    )
+    go(store.load(tmp_path))
+    assert {run["status"] for run in store.load(tmp_path)["runs"]} == {"ok"}
