@@ -9,11 +9,11 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import Results
 
 
-def ratio(a: Row, b: Row, name: str = "time", *, same_results: bool = True) -> Ratio | None:
+def ratio(a: Row, b: Row, name: str = "time", *, may_pair: bool = True) -> Ratio | None:
     """Metric `name` of `a` over that of `b`. Runs that took turns are compared in pairs."""
     read = metrics.metric(name)[1]
     ours, theirs = ([run for run in row.runs_for(name) if read(run) is not None] for row in (a, b))
-    heats = {run["heat"]: run for run in theirs if run["heat"] is not None and same_results}
+    heats = {run["heat"]: run for run in theirs if run["heat"] is not None and may_pair}
     pairs = [(run, heats[run["heat"]]) for run in ours if run["heat"] in heats]
     fewest = min(len(ours), len(theirs))
     if name != "time" or (fewest >= 3 > len(pairs)):

@@ -160,7 +160,7 @@ def comparison(old: Results, new: Results) -> str:
                     ]
                     for m in ("time", "rss_slope")
                 )
-                speed = compare.ratio(pair, row, same_results=False)
+                speed = compare.ratio(pair, row, may_pair=False)
                 verdict = row.trouble or compare.verdict(speed)
                 grid.append([f"{name} {row.setting}".strip(), row.label, *times, verdict, *slopes])
     sizes = [

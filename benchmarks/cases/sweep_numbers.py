@@ -68,5 +68,5 @@ def build(variant: str, size: Size, setting: str) -> Workload:
         moved = jax.tree.map(np.subtract, jax.device_get(state[0]), jax.device_get(start))
         return state[-1], np.linalg.norm(np.concatenate(jax.tree.leaves(moved), axis=None))
 
-    steps = None if is_rewritten else size.pick(12, 20)
+    steps = None if is_rewritten else size.pick(12, 20, 12)
     return Workload(trial, steps, check, check_early=True)

@@ -42,5 +42,6 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     warm_up = 8 if setting.startswith("optax") else 3
     steps = {"common": size.pick(4, 6), "safetrain": size.pick(60, 100)}.get(variant)
     if steps and CASE.headline and setting == CASE.headline.setting:
-        steps = size.pick(12, 40)  # The summary compares what the two keep, so over as many rounds.
+        # The summary compares what the two keep, so they run for as many rounds.
+        steps = size.pick(12, 40, 20)
     return Workload(one_round, steps, warm_up=warm_up, check_early=True)
