@@ -11,8 +11,8 @@ from benchmarks.results import Results
 LEGEND = (
     "Common is upstream as it is commonly written, beside the least change to safetrain: an "
     "import, a flag or one call. Expert is the best of upstream's hand-tuned forms, beside "
-    "safetrain used well. Memory reads upstream -> safetrain: with a + it is what each step or "
-    "trial leaves behind, and otherwise the peak."
+    "safetrain used well. Memory reads upstream -> safetrain. With a sign it is what each step, "
+    "trial or fit leaves behind, where under 100 KiB can be noise; otherwise it is the peak."
 )
 HEAD = ["Case", "Common: memory", "time", "Expert: memory", "time"]
 
@@ -40,11 +40,10 @@ class Line:
 
     def _memory(self, *rows: Row | None) -> str:
         name = self.headline["memory"]
-        values = [row.value(name) if row else None for row in rows]
-        if None in values:
+        values = [value for row in rows if row and (value := row.value(name)) is not None]
+        if len(values) < len(rows):
             return "n/a"
-        sign = "+" * (name == "kept")
-        return " -> ".join(sign + metrics.size(max(value or 0, 0)) for value in values)
+        return " -> ".join("+" * (name == "kept" and v >= 0) + metrics.size(v) for v in values)
 
     def _time(self, theirs: Row | None, ours: Row | None) -> str:
         return compare.verdict(_speed(theirs, ours), short=True) or "n/a"

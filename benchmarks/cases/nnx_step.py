@@ -31,16 +31,19 @@ CASE = Case(
 def build(variant: str, size: Size, setting: str) -> Workload:
     blocks = 16 if setting == _TRAIN else size.pick(2, 75)
     call = nnx_steps.call(variant, setting == _TRAIN, blocks, width=32, rows=8)
-    seen: dict[str, int] = {}
+    seen = {"calls": 0, "collections": 0}
 
     def step(i: int) -> Any:
-        seen["calls"], seen["last"] = i - _WARM_UP, gc.get_stats()[2]["collections"]
-        if i == _WARM_UP:
-            seen["first"] = seen["last"]
-        return call()
+        """Counts around the call, since the worker makes collections of its own."""
+        before = gc.get_stats()[2]["collections"]
+        result = call()
+        if i >= _WARM_UP:
+            seen["calls"] += 1
+            seen["collections"] += gc.get_stats()[2]["collections"] - before
+        return result
 
     def extras() -> dict[str, float]:
-        return {_FULL: 1000 * (seen["last"] - seen["first"]) / seen["calls"]}
+        return {_FULL: 1000 * seen["collections"] / seen["calls"]}
 
     steps = size.pick(300, 1000) if variant in ("common", "safetrain") else None
     return Workload(step, steps, check_early=True, warm_up=_WARM_UP, extras=extras)
