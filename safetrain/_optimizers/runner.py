@@ -93,7 +93,7 @@ class _Outcome:
         else:
             self.fault = "".join(traceback.format_exception(error))
 
-    def record(self, tree: Any, inputs: tuple[Any, ...], stand_ins: list[Any]) -> list[Any]:
+    def record(self, tree: Any, inputs: list[Any], stand_ins: list[Any]) -> list[Any]:
         """Note where each leaf of `tree` comes from, and return those that must be computed."""
         leaves, self._structure = jax.tree.flatten(tree)
         given = {id(x): i for i, x in enumerate((*inputs, *stand_ins))}
@@ -126,7 +126,7 @@ class _Question(BaseException):
     """Stops a trace at a user's callable."""
 
 
-def optax_call(parts: Parts, answers: list[Answer], callables: list[Any], *inputs: Any) -> Any:
+def optax_call(parts: Parts, answers: list[Answer], callables: list[Any], inputs: list[Any]) -> Any:
     """Trace the call up to its next question. The answers' arrays and callables follow its own."""
     top, pending = current_trace(), collections.deque(answers)
 
@@ -226,7 +226,9 @@ def run(parts: Parts, eagerly: Callable[[], Any], owner: cache.Holder | None) ->
     outcome, made = None, recompiles.count.programs
     while not first.asks_too_much:
         call = stage.bind(functools.partial(optax_call, parts, answers, inputs.callables))
-        outcome, computed = call(*(map(_own, inputs.arrays) if inputs.has_numpy else inputs.arrays))
+        # As one list: JAX builds and compares a tree structure for each argument.
+        arrays = list(map(_own, inputs.arrays)) if inputs.has_numpy else inputs.arrays
+        outcome, computed = call(arrays)
         if owner is None or owner.get(outcome) is None:
             _claim(outcome, stage, None if _one_off(answers) else owner)
         if outcome.failed:

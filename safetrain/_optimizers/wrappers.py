@@ -82,10 +82,14 @@ def _split_utility(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) 
             return None
         numbers = {name: value for name, value in kwargs.items() if is_plain(value)}
     others = [value for name, value in kwargs.items() if name not in numbers]
-    kinds = set(map(type, jax.tree_util.tree_leaves((args, others))))
-    if not kinds or not all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
+    if not _are_arrays(jax.tree_util.tree_leaves((args, others))):
         return None
     return _split_call(callee, args, kwargs, fixed=numbers.keys() - _CHANGING)
+
+
+def _are_arrays(leaves: list[Any]) -> bool:
+    kinds = set(map(type, leaves))
+    return bool(kinds) and all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds)
 
 
 def _split_call(callee: Any, args: Any, kwargs: Any, fixed: Container[str] = ()) -> Parts | None:
@@ -161,12 +165,13 @@ class Update(_ByRecipe):
     """A transformation's `update`. Inside a jitted function it is upstream's own."""
 
     attribute = "update"
+    _last: tuple[Any, Parts] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_staging() or jit_is_disabled():
             return self.__wrapped__(*args, **kwargs)
         plainly = functools.partial(self.__wrapped__, *args, **kwargs)
-        parts = _split_call(self, args, kwargs)
+        parts = _split_call(self, args, kwargs) if kwargs else self._split(args)
         if parts is None:
             return runner.after_reading((args, kwargs), run_eagerly(plainly))
         made = recompiles.count.programs
@@ -174,6 +179,20 @@ class Update(_ByRecipe):
         if recompiles.count.programs != made:
             self._recompiles.note(self.__wrapped__, args, kwargs)
         return result
+
+    def _split(self, args: tuple[Any, ...]) -> Parts | None:
+        """`_split_call`, but JAX arrays in the last call's tree get its layout at once."""
+        leaves, tree = jax.tree_util.tree_flatten(args)
+        if not _are_arrays(leaves):
+            return _split_call(self, args, {})
+        last = self._last
+        if last is None or last[0] != tree:
+            if (parts := _split_call(self, args, {})) is None:
+                return None
+            own_arrays = parts.arrays[: len(parts.arrays) - len(leaves)]
+            last = self._last = tree, parts._replace(arrays=own_arrays)
+        layout, own_arrays, callables, has_numpy = last[1]
+        return Parts(layout, own_arrays + leaves, callables, has_numpy)
 
     @functools.cached_property
     def _recompiles(self) -> recompiles.Listener:

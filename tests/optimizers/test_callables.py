@@ -273,3 +273,13 @@ def test_a_schedule_ends_and_steps_where_unjitted_optaxs_does(schedule, wrap):
 
     for n in (10, 41, 47, 1000):
         assert_same(at_step(optax, n), at_step(upstream, n))
+
+
+def test_one_optimizer_on_trees_that_alternate():
+    """An update remembers its last tree, which must not stand for another, or for numbers."""
+    one, two = jnp.ones(2), jnp.full(2, 2.0)
+    trees = [{"a": one}, {"b": two}, {"b": 3.0}, {"b": two}, [one, two], {"a": np.ones(2, "f4")}]
+    ours, theirs = (ox.sgd(0.5, momentum=0.9) for ox in (optax, upstream))
+    for grads in trees * 2:
+        state = theirs.init(jax.tree.map(jnp.asarray, grads))
+        assert_same(ours.update(grads, state, grads), theirs.update(grads, state, grads))
