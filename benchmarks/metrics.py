@@ -12,17 +12,21 @@ from benchmarks.spec import PEAK_METRICS
 Run = dict[str, Any]
 
 
-def _series(run: Run, name: str) -> list[tuple[int, float]]:
-    return [(s["step"], s[name]) for s in run["samples"] if s.get(name) is not None]
+def series(run: Run, name: str) -> list[tuple[int, float]]:
+    """A reading by step. RSS is held level where the worker itself made it drop, to settle it."""
+    points = [(s["step"], s[name]) for s in run["samples"] if s.get(name) is not None]
+    settled = run.get("settled_first", {}).get("step", math.inf) if name == "rss" else math.inf
+    before, after = [p for p in points if p[0] <= settled], [p for p in points if p[0] > settled]
+    return before + [(step, value - after[0][1] + before[-1][1]) for step, value in after]
 
 
 def times(run: Run) -> list[float]:
-    return [seconds for _, seconds in _series(run, "seconds")]
+    return [seconds for _, seconds in series(run, "seconds")]
 
 
 def _slope(name: str) -> Callable[[Run], Any]:
     def slope(run: Run) -> float | None:
-        points = _series(run, name)
+        points = series(run, name)
         return (
             statistics.linear_regression(*zip(*points, strict=True)).slope if points[1:] else None
         )
@@ -32,7 +36,7 @@ def _slope(name: str) -> Callable[[Run], Any]:
 
 def _growth(name: str, per_step: bool = False) -> Callable[[Run], Any]:
     def growth(run: Run) -> float | None:
-        points = _series(run, name)
+        points = series(run, name)
         if not points[1:]:
             return None
         return (points[-1][1] - points[0][1]) / (points[-1][0] - points[0][0] if per_step else 1)
@@ -41,7 +45,7 @@ def _growth(name: str, per_step: bool = False) -> Callable[[Run], Any]:
 
 
 def _highest(name: str) -> Callable[[Run], Any]:
-    return lambda run: max((value for _, value in _series(run, name)), default=None)
+    return lambda run: max((value for _, value in series(run, name)), default=None)
 
 
 def _above_baseline(name: str) -> Callable[[Run], Any]:

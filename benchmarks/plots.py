@@ -58,9 +58,10 @@ def draw_opening(results: Results, name: str, path: Path) -> None:
     figure = Figure((7, 2.6), layout="constrained")
     axes, table = figure.add_subplot(), metrics.rows(results, name)
     for row in (row for row in table if row.variant in ("common", "safetrain") and not row.python):
-        samples = row.runs_for("kept")[0]["samples"]
-        used = [(s["rss"] + (s["device"] or 0)) / 2**20 for s in samples]
-        steps, added = [s["step"] for s in samples], [each - used[0] for each in used]
+        run = row.runs_for("kept")[0]
+        host, device = dict(metrics.series(run, "rss")), dict(metrics.series(run, "device"))
+        used = [(host[step] + device.get(step, 0)) / 2**20 for step in host]
+        steps, added = list(host), [each - used[0] for each in used]
         colour = _COLOURS[row.variant]
         axes.plot(steps, added, linewidth=2.5, color=colour)
         axes.annotate(f"  {row.label}", (steps[-1], added[-1]), color=colour, va="center")
@@ -68,7 +69,7 @@ def draw_opening(results: Results, name: str, path: Path) -> None:
     axes.set_title(f"{case['title']} ({env['platform'].upper()}: {env['device']})", fontsize=10)
     axes.set(xlabel=f"{case['unit']}s".capitalize(), ylabel="Memory added (MiB)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 def _style(row: Row) -> dict[str, Any]:
@@ -84,10 +85,10 @@ def _over_steps(figure: Figure, rows: list[Row], unit: str, readings: list[str])
         axes = figure.add_subplot(down, across, i + 1)
         for row in rows:
             runs = row.runs_for("rss_slope")[:1]
-            samples = [s for run in runs for s in run["samples"] if s[reading] is not None]
-            if row.setting == setting and samples:
-                steps = [s["step"] for s in samples]
-                growth = [(s[reading] - samples[0][reading]) / 2**20 for s in samples]
+            points = [point for run in runs for point in metrics.series(run, reading)]
+            if row.setting == setting and points:
+                steps = [step for step, _ in points]
+                growth = [(value - points[0][1]) / 2**20 for _, value in points]
                 # Ours is dashed and on top, since flat lines coincide.
                 dashes = ":" if row.python else "--" if row.variant == "safetrain" else "-"
                 width, alpha = (5, 0.35) if row.variant == "well" else (2.2, 1)

@@ -148,6 +148,12 @@ def test_a_cards_memory_is_not_its_allocators_limit(monkeypatch):
     assert probes.card_memory(Card(), None) == 24 * GIB
 
 
+def test_the_drop_at_the_settled_reading_hides_no_growth():
+    samples = [{"step": i, "rss": 10 * i - 500 * (i > 5)} for i in range(11)]
+    run = {"samples": samples, "settled_first": {"step": 5}}
+    assert metrics.metric("rss_growth")[1](run) == 90
+
+
 def test_a_cpu_has_no_device_figures():
     cpu = Card()
     cpu.platform = "cpu"
