@@ -9,7 +9,7 @@ from benchmarks import process, runner
 from benchmarks import results as store
 from tests.probes import ROOT, python
 
-CASE = "--quick", "--case", "closed_over", "--repeats", "1", "--device", "cpu"
+CASE = "--quick", "--case", "closed_over", "--repeats", "2", "--device", "cpu"
 ASCII = {"PYTHONIOENCODING": "ascii"}
 
 
@@ -21,6 +21,7 @@ def test_interrupt_resume_report_and_compare(tmp_path):
     with python(*command, start=True, PYTHONUNBUFFERED="1") as parent:
         next(line for line in parent.stdout if line.startswith("["))
         while not (workers := psutil.Process(parent.pid).children()):
+            assert parent.poll() is None, "it ended before it could be interrupted"
             time.sleep(0.05)
         assert not any("jaxlib" in m.path for m in psutil.Process(parent.pid).memory_maps())
         time.sleep(0.2)
