@@ -89,7 +89,7 @@ class Splitter:
     def data(self, tree: Any) -> Hashable:
         """The layout of per-step data, whose numbers may change on every step."""
         leaves, structure = jax.tree_util.tree_flatten(tree)
-        if all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in set(map(type, leaves))):
+        if are_arrays(leaves):
             self.arrays += leaves
             return structure, None
         return structure, tuple(self._leaf(leaf, (int, float, complex), False) for leaf in leaves)
@@ -125,6 +125,10 @@ class Splitter:
             raise Opaque
         self.callables.append(leaf)
         return PURE if isinstance(leaf, Pure) else (_CALLABLE, _signature(leaf, defaults))
+
+
+def are_arrays(leaves: list[Any]) -> bool:
+    return all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in set(map(type, leaves)))
 
 
 def _is_numeric(leaf: Any) -> bool:

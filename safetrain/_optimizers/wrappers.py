@@ -15,7 +15,15 @@ from safetrain._jax.settings import jit_is_disabled
 from safetrain._jax.traces import is_staging
 from safetrain._optimizers import runner
 from safetrain._optimizers.initial_state import settled
-from safetrain._optimizers.parts import FromRecipe, Opaque, Parts, Splitter, in_library, library
+from safetrain._optimizers.parts import (
+    FromRecipe,
+    Opaque,
+    Parts,
+    Splitter,
+    are_arrays,
+    in_library,
+    library,
+)
 from safetrain._optimizers.recipe import Recipe, to_upstream
 
 _P = ParamSpec("_P")
@@ -82,14 +90,10 @@ def _split_utility(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) 
             return None
         numbers = {name: value for name, value in kwargs.items() if is_plain(value)}
     others = [value for name, value in kwargs.items() if name not in numbers]
-    if not _are_arrays(jax.tree_util.tree_leaves((args, others))):
+    leaves = jax.tree_util.tree_leaves((args, others))
+    if not leaves or not are_arrays(leaves):
         return None
     return _split_call(callee, args, kwargs, fixed=numbers.keys() - _CHANGING)
-
-
-def _are_arrays(leaves: list[Any]) -> bool:
-    kinds = set(map(type, leaves))
-    return bool(kinds) and all(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds)
 
 
 def _split_call(callee: Any, args: Any, kwargs: Any, fixed: Container[str] = ()) -> Parts | None:
@@ -183,7 +187,7 @@ class Update(_ByRecipe):
     def _split(self, args: tuple[Any, ...]) -> Parts | None:
         """`_split_call`, but JAX arrays in the last call's tree get its layout at once."""
         leaves, tree = jax.tree_util.tree_flatten(args)
-        if not _are_arrays(leaves):
+        if not leaves or not are_arrays(leaves):
             return _split_call(self, args, {})
         last = self._last
         if last is None or last[0] != tree:
