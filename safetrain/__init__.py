@@ -1,6 +1,7 @@
 """Drop-in, leak-free replacements for JAX, Optax and Flax training utilities."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from safetrain.errors import (
@@ -100,8 +101,21 @@ _LAZY = {
 }
 
 if not TYPE_CHECKING:
+    # Where Flax cannot be imported, `import *` and `help` leave out the names that need it.
+    _NAMES = globals().pop("__all__")
+
+    def _is_usable(name: str) -> bool:
+        try:
+            return hasattr(sys.modules[__name__], name)
+        except UnsupportedJaxError:
+            return False
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})
 
     def __getattr__(name: str) -> Any:
+        if name == "__all__":
+            return list(filter(_is_usable, _NAMES))
         if name in ("lax", "nnx", "optax"):
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
@@ -112,7 +126,3 @@ if not TYPE_CHECKING:
                     globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

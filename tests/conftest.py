@@ -14,6 +14,10 @@ os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 import jax
 from hypothesis import HealthCheck, settings
 
+from tests.optional_nnx import HAS_NNX
+
+collect_ignore = [] if HAS_NNX else ["nnx", "differential/test_nnx.py", "layers/test_nnx.py"]
+
 settings.register_profile(
     "quick",
     max_examples=15,

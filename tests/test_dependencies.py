@@ -9,7 +9,9 @@ import flax
 import jax
 import pytest
 
+import safetrain
 from safetrain._jax import flax_imports
+from tests.optional_nnx import HAS_NNX
 from tests.probes import ROOT, python
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -38,6 +40,7 @@ NOT_DECLARED = {
 }
 NOT_IMPORTED = {
     "ipython": "a test runs it in another process",
+    "jaxlib": "JAX's arrays and trees are its types, which we reach through jax",
     "mypy": "a command",
     "pillow": "scikit-learn's load_sample_images needs it, and does not declare it",
     "pytest-xdist": "a plugin",
@@ -91,7 +94,7 @@ def mismatches_of(group):
 def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     assert {*USERS, "cuda", "cuda13"} == {"dependencies", *EXTRAS}
     found = {group: mismatches_of(group) for group in USERS}
-    assert found.pop("dependencies") == (set(), set())
+    assert found["dependencies"] == (set(), {"jaxlib"})
     for group, (undeclared, unused) in found.items():
         assert undeclared <= NOT_DECLARED.keys(), f"declare these in {group}"
         assert unused <= NOT_IMPORTED.keys(), f"drop these from {group}"
@@ -117,9 +120,17 @@ def test_the_cuda_extras():
     assert (EXTRAS["cuda13"], EXTRAS["cuda"]) == (["jax[cuda13]"], ["jax[cuda12]"])
 
 
-def test_the_remedy_has_the_declared_bound():
-    (requirement,) = (each for each in PROJECT["dependencies"] if each.startswith("jax>"))
-    assert requirement.endswith("<" + ".".join(map(str, flax_imports.JAX_LIMIT)))
+def test_only_the_extras_that_need_nnx_bound_jax_and_the_remedy_has_their_bound():
+    assert not any("<" in requirement for requirement in PROJECT["dependencies"])
+    bound = "jax<" + ".".join(map(str, flax_imports.JAX_LIMIT))
+    assert [name for name, extra in EXTRAS.items() if bound in extra] == ["bench", "examples"]
+
+
+@pytest.mark.skipif(HAS_NNX, reason="this Flax can import NNX")
+@pytest.mark.parametrize("code", ["from safetrain import nnx", "import safetrain.nnx"])
+def test_on_the_newest_jax_nnx_is_refused_with_the_remedy(code):
+    with pytest.raises(safetrain.UnsupportedJaxError, match=r'`pip install .*"jax<0\.12\.2"`'):
+        exec(code, {})
 
 
 def broken_flax(folder, module, code="import jax\njax.removed_name"):
@@ -176,6 +187,16 @@ refused("safetrain.fit(*call, wrt='a_tag')")  # An NNX filter.
 """
     done = python("-c", REFUSED + code, tmp_path / "run", **broken_flax(tmp_path, "nnx"))
     assert done.stdout.count(message_for("flax.nnx")) == 3, done.stdout
+
+
+def test_with_nnx_broken_a_star_import_and_help_leave_it_out(tmp_path):
+    code = """
+import inspect, pydoc, safetrain
+from safetrain import *
+assert "fit" in dict(inspect.getmembers(safetrain)) and "radam" in pydoc.render_doc(safetrain)
+assert {"fit", "optax", "Repeat"} <= globals().keys() and "nnx" not in globals()
+"""
+    python("-c", code, **broken_flax(tmp_path, "nnx"))
 
 
 def test_with_all_of_flax_broken_optax_works(tmp_path):

@@ -22,10 +22,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import safetrain
+from tests.optional_nnx import nnx, our_nnx
 from tests.probes import ROOT, assert_same, compiles, gc_off, live_bytes, python
 
 KEY = jax.random.key(0)
@@ -223,7 +223,7 @@ def test_nnx_loops(program, use):
         model, loss = program(nnx)
         return lambda i: (nnx.grad(loss) if use == "grad" else loss)(model)
 
-    assert_stops_compiling(rounds(nnx), rounds(safetrain.nnx))
+    assert_stops_compiling(rounds(nnx), rounds(our_nnx))
 
 
 # The programs for `python -m safetrain`.
@@ -420,7 +420,7 @@ def test_nnx_sweep(rebuilt):
 
         return trial
 
-    assert_stops_compiling(trials(nnx_step(nnx)), trials(nnx_step(safetrain.nnx)))
+    assert_stops_compiling(trials(nnx_step(nnx)), trials(nnx_step(our_nnx)))
 
 
 @row("An Equinox model with a lambda, or its optimizer, is rebuilt")
@@ -700,7 +700,7 @@ def test_depth(kind):
         lower = lambda model: jax.jit(jax.grad(square)).lower(model, X).as_text()
         block = lambda rngs: nnx.Linear(3, 3, rngs=rngs)
         listed = lambda n: nnx.Sequential(*(block(nnx.Rngs(i)) for i in range(n)))
-        repeated = lambda n: safetrain.nnx.Repeat(block, n, rngs=nnx.Rngs(0))
+        repeated = lambda n: our_nnx.Repeat(block, n, rngs=nnx.Rngs(0))
     lines = lambda model: lower(model).count("\n")
     assert lines(repeated(12)) == lines(repeated(2))
     assert lines(listed(12)) > 3 * lines(listed(2))
@@ -764,7 +764,7 @@ def test_nnx_step_does_not_walk_the_graph():
         return calls.count("call")
 
     for_each_layer = lambda nnx: (python_calls(nnx, 6) - python_calls(nnx, 2)) / 4
-    assert for_each_layer(safetrain.nnx) <= 4
+    assert for_each_layer(our_nnx) <= 4
     assert for_each_layer(nnx) >= 100
 
 

@@ -4,11 +4,12 @@ The program holds none of them. It takes a ticket as an argument, and passes tha
 """
 
 import contextlib
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,9 @@ class Callbacks:
             done.block_until_ready()
 
 
-class Route(NamedTuple):
-    """What a shared program calls in place of a callback."""
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """What a shared program calls in place of a callback. JAX refers to it weakly."""
 
     place: int
 

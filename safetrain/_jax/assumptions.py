@@ -17,5 +17,5 @@ def assuming(what: str) -> Iterator[None]:
         raise UnsupportedJaxError(
             f"safetrain cannot run on jax {jax.__version__}: it assumes that {what}, and found "
             f"otherwise ({error!r}). Upgrade safetrain, or install a JAX that it is tested on: "
-            "0.10.2 to 0.12.1."
+            "0.10.2 to 0.12.2."
         ) from error

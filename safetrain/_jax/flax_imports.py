@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from safetrain.errors import UnsupportedJaxError
 
 JAX_LIMIT = (0, 12, 2)
-"""The first JAX that `pyproject.toml` excludes."""
+"""The first JAX on which no released Flax can import NNX. The extras that need NNX exclude it."""
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from flax import nnx
 from flax.training import train_state
 
 import safetrain
+from tests.optional_nnx import nnx, our_nnx
 from tests.probes import installed
 
 
@@ -44,11 +44,11 @@ OURS = types.SimpleNamespace(
     jit=safetrain.jit,
     lax=safetrain.lax,
     optax=safetrain.optax,
-    nnx=safetrain.nnx,
+    nnx=our_nnx,
     TrainState=safetrain.TrainState,
     Sequential=safetrain.Sequential,
     Repeat=safetrain.Repeat,
-    nnx_repeat=lambda blocks: safetrain.nnx.Repeat(blocks, len(blocks)),
+    nnx_repeat=lambda blocks: our_nnx.Repeat(blocks, len(blocks)),
 )
 INSTALLED = "upstream's names, under safetrain.install()"
 DEFAULT = OURS  # `--installed` changes it.

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.experimental import checkify
 
 from tests.differential.harness import OURS, assert_agree
+from tests.optional_nnx import nnx
 
 PROGRAMS = []
 DEVICES = jax.devices("cpu")

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from safetrain import InvalidArgumentError, inference
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, gc_off, live_bytes, no_compiles
 
 X = np.random.default_rng(0).normal(size=(1, 3, 8)).astype("f")

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import safetrain
 from safetrain import inference, throughput
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, compiles, gc_off, live_bytes, live_programs, no_compiles
 
 X = np.random.default_rng(0).normal(size=(23, 3)).astype("f")

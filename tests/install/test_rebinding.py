@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import safetrain
 from safetrain._install import state
+from tests.optional_nnx import nnx
 from tests.probes import compiles, installed, no_compiles, python
 
 X = jnp.arange(4.0)

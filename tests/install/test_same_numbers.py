@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 from tests.differential.harness import INSTALLED, assert_agree
 from tests.differential.test_table import DEVICES
+from tests.optional_nnx import nnx
 
 X = jnp.array([0.3, -2.0])
 PROGRAMS = []

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 from flax.training.train_state import TrainState
 
 from safetrain import radam, scale_by_radam
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, compiles, gc_off, live_bytes, no_compiles
 
 PARAMS = {"w": jnp.array([1.0, -2.0, 3.0]), "none": None}

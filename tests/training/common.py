@@ -1,8 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
+from tests.optional_nnx import nnx
 from tests.probes import assert_same
 
 _rng = np.random.default_rng(0)

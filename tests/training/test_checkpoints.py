@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from orbax.checkpoint._src.path import atomicity, atomicity_defaults
 
 from safetrain import CheckpointError, fit, load_checkpoint
 from safetrain._training.checkpoints import format_2
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, gc_off, python
 from tests.training import script
 from tests.training.common import (

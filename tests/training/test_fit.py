@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import safetrain
 from safetrain import fit
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, compiles, no_compiles
 from tests.training.common import DATA, X, Y, batches, loss, noisy_loss, start
 

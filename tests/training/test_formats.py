@@ -9,9 +9,9 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 from safetrain import CheckpointError, fit, load_checkpoint
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, python
 from tests.training import script, stored
 from tests.training.common import DATA, assert_identical, contents, module_loss, network, start

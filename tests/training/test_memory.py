@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 from safetrain import fit
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, gc_off, live_bytes
 from tests.training.common import DATA, X, Y, batches, loss, start
 
