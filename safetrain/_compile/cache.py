@@ -1,42 +1,42 @@
-"""The cache of programs, keyed by what they compute, and how long it keeps each.
+"""The programs of the process, and how long each is kept.
 
-A function keeps its own programs. The cache keeps a few of the newest, in case their function is
-built again, and those whose structure it has met before. Of the others it keeps a `History` alone.
+Every compiled program counts towards one budget, whoever holds it. Within that budget a function
+keeps its own programs, and the cache keeps those that may serve a function that is built again: a
+few of the newest, and those that have been wanted before. Of the others it remembers hashes alone.
 """
 
 import dataclasses
 import math
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import NamedTuple, Protocol
-
-import jax
-from jax.extend.core import Jaxpr
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from safetrain._compile import recompiles
-from safetrain._compile.convention import Convention
-from safetrain._compile.fingerprint import Fingerprint, copy_for_cache
-from safetrain._compile.keys import Key
-from safetrain._compile.numbers import History, Pattern
-from safetrain._compile.programs import Program
+from safetrain._compile.budget import USED_LATELY, Budget
+from safetrain._compile.numbers import History, Number
+from safetrain._compile.programs import Caller, Executable, Program
 from safetrain._compile.recent import Recent
-from safetrain._compile.signature import settings
-from safetrain._jax.settings import compiler_settings
+from safetrain._jax.settings import clear_with_jax
 from safetrain._support import check_count
 from safetrain.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from safetrain._compile.matching import Match
 
 _MIB = 1 << 20
 # For programs that have been used once. The least is for a fit's: to start, train and validate.
 _NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST = 8, 12 * _MIB, 3
 _PART_COUNT, _PART_BYTES = 8, 32 * _MIB  # Never compiled, so they take less than their estimate.
 _HISTORY_COUNT, _HISTORY_BYTES = 4096, 16 * _MIB
+_IDLE_TRACES_A_PROGRAM, _IDLE_TRACES_AT_LEAST = 2, 256
 
 
 @dataclasses.dataclass
 class _Options:
-    max_programs: int = 256
-    max_bytes: int = 1024 * _MIB
+    max_programs: int = 512
+    max_bytes: int = 4096 * _MIB
     share_numbers: bool = True
 
 
@@ -50,7 +50,7 @@ class Holder:
         self.get = self._programs.get
 
     def hold(self, key: Hashable, program: Program) -> None:
-        with _lock:
+        with lock:
             self._programs.put(key, program)
             self._programs.trim(self._LIMIT, math.inf)
 
@@ -63,114 +63,97 @@ class _User(Protocol):
 
 
 # Reentrant, because a collection can run `evict` on a thread that holds the lock.
-_lock = threading.RLock()
-_options = _Options()
-_by_key: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
-_kept: Recent[Program] = Recent()
+lock = threading.RLock()
+options = _Options()
+programs: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
+"""By what they compute."""
+matches: "weakref.WeakValueDictionary[Hashable, Match]" = weakref.WeakValueDictionary()
+"""By the trace that each program served last, which then needs no new decision."""
+
+_compiled: Budget[Executable] = Budget()
+_idle: weakref.WeakKeyDictionary[Caller, None] = weakref.WeakKeyDictionary()
+_kept: set[Executable] = set()
 _new: Recent[Program] = Recent()  # Those of `_kept` that have not come back.
 _parts: Recent[Program] = Recent()
 _histories: Recent[History] = Recent()
+_met: OrderedDict[int, None] = OrderedDict()
 _users: weakref.WeakSet[_User] = weakref.WeakSet()
 
 
-def to_run(
-    jaxpr: Jaxpr, found: Fingerprint, convention: Convention, name: str, holder: Holder | None
-) -> Program:
-    """The program that computes what `jaxpr` does, made if there is none.
-
-    It has none of the user's Python: see `Fingerprint.has_user_code`.
-
-    Args:
-        holder: Keeps it in the cache's place, unless it serves other numbers too.
-    """
-    structure, literals = _structure(found, convention), tuple(found.numbers)
-    with _lock:
-        pattern: Pattern = literals
-        came_back = True
-        program = _by_key.get((structure, literals))
-        if program is None:
-            pattern, came_back = _recall(structure, found)
-            program = _by_key.get((structure, pattern))
-        if program is None:
-            program = _by_key[structure, pattern] = _make(jaxpr, found, convention, name, pattern)
-            recompiles.count_one()
-        if holder is not None:
-            holder.hold(program, program)
-        if holder is None or pattern != literals:
-            keep(program, came_back)
-    return program
-
-
-def to_stage(jaxpr: Jaxpr, found: Fingerprint, convention: Convention, name: str) -> Program:
-    """As `to_run`, for a call inside another program. It is not compiled, and keeps its literals.
-
-    Meeting the same object again, JAX reuses its own work on it, such as its derivative.
-    """
-    key = _structure(found, convention), tuple(found.numbers), "part"
-    with _lock:
-        program = _by_key.get(key)
-        if program is None:
-            program = _by_key[key] = _make(jaxpr, found, convention, name, ())
-        _parts.put(program, program)
-        _parts.trim(_PART_COUNT, min(_PART_BYTES, _options.max_bytes))
-    return program
-
-
-def _structure(found: Fingerprint, convention: Convention) -> Key:
-    return Key(found.structure, convention.key(), settings(), compiler_settings())
-
-
-def _recall(structure: Key, found: Fingerprint) -> tuple[Pattern, bool]:
-    """The pattern to use for a trace, and whether a program like it has been made before."""
-    numbers = tuple(found.numbers)
-    # Processes that ran other things before must still compile the same program.
-    shares = _options.share_numbers and not jax.distributed.is_initialized()
-    key = hash(structure), len(numbers), shares or hash(numbers)
-    history = _histories.get(key)
-    _histories.put(key, history or History(numbers))
+def history(key: Hashable, numbers: Sequence[Number]) -> tuple[History, bool]:
+    """The history under `key`, begun with `numbers` if need be, and whether there was one."""
+    old = _histories.get(key)
+    _histories.put(key, found := old or History(numbers))
     _histories.trim(_HISTORY_COUNT, _HISTORY_BYTES)
-    if history is None or not shares:
-        return numbers, history is not None
-    return history.pattern_for(numbers), True
+    return found, old is not None
 
 
-def _make(
-    jaxpr: Jaxpr, found: Fingerprint, convention: Convention, name: str, pattern: Pattern
-) -> Program:
-    program = Program(copy_for_cache(jaxpr), convention, name, pattern)
-    # Once an inner jaxpr that the key names has died, nothing can ask for this program.
-    ref = weakref.ref(program)
-    program.watchers = [
-        weakref.ref(inner.get(), lambda _: evict(ref())) for inner in found.inner_jaxprs_with_consts
-    ]
-    return program
+def has_met(key: Hashable) -> bool:
+    """Whether a program with this key has lately been asked for. From now on it has."""
+    digest = hash(key)
+    was_met = _met.pop(digest, False) is None
+    _met[digest] = None
+    if len(_met) > _HISTORY_COUNT:
+        _met.popitem(last=False)
+    return was_met
+
+
+def count(executable: Executable, came_back: bool) -> None:
+    """Note that `executable` is about to run, and free what it pushes out of the budget."""
+    clear_with_jax(clear_cache)
+    with lock:
+        if came_back:
+            executable.rank = USED_LATELY
+        if executable not in _compiled:
+            recompiles.count_one()
+            _compiled.add(executable)
+            _trim()
+
+
+def note_trace(caller: Caller, executable: Executable) -> None:
+    """Bound the traces that have nothing compiled: it was freed, or they run inside another."""
+    clear_with_jax(clear_cache)
+    with lock:
+        _idle.pop(caller, None)
+        if executable not in _compiled:
+            _idle[caller] = None
+            limit = max(_IDLE_TRACES_A_PROGRAM * options.max_programs, _IDLE_TRACES_AT_LEAST)
+            for oldest in list(_idle)[:-limit] if len(_idle) > limit else ():
+                del _idle[oldest]
+                oldest.forget()
 
 
 def keep(program: Program, came_back: bool) -> None:
-    """Mark `program` as the most recently used, and evict what no longer fits."""
-    with _lock:
-        _kept.put(program, program)
-        _new.pop(program) if came_back else _new.put(program, program)
-        _trim()
+    """Keep `program`, which has been counted, for functions that are yet to be built."""
+    with lock:
+        if program in _compiled:
+            _kept.add(program)
+            _new.pop(program) if came_back else _new.put(program, program)
+            _kept.difference_update(_new.trim(_NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST))
+
+
+def keep_part(program: Program) -> None:
+    _parts.put(program, program)
+    _parts.trim(_PART_COUNT, min(_PART_BYTES, options.max_bytes))
 
 
 def _trim() -> None:
-    for program in _new.trim(_NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST):
-        _kept.pop(program)
-    for program in _kept.trim(_options.max_programs, _options.max_bytes):
-        _new.pop(program)
+    for executable in _compiled.trim(options.max_programs, options.max_bytes):
+        evict(executable)
+        executable.free()
 
 
-def evict(program: Program | None) -> None:
-    """Let `program` go as soon as no living function uses it."""
-    with _lock:
-        for table in (_kept, _new, _parts):
-            table.pop(program)
+def evict(executable: Executable | None) -> None:
+    """Let `executable` go as soon as no living function uses it."""
+    with lock:
+        _kept.discard(executable)
+        _new.pop(executable)
+        _parts.pop(executable)
 
 
 def register_user(user: _User) -> None:
     """Have `clear_cache` call `user.clear()`."""
-    with _lock:
+    with lock:
         _users.add(user)
 
 
@@ -178,7 +161,7 @@ def clear_cache() -> None:
     """Free every program that safetrain shares. JAX's own caches are left alone.
 
     Functions and optimizers keep working, and compile again when they are next called. Which
-    numbers have been seen to change is forgotten too.
+    numbers have been seen to change is forgotten too. Clearing JAX's caches does all this.
 
     Examples:
         >>> import safetrain
@@ -189,9 +172,11 @@ def clear_cache() -> None:
         >>> safetrain.cache_info().size
         0
     """
-    with _lock:
-        for table in (*_users, _kept, _new, _parts, _histories, _by_key):
+    with lock:
+        for table in (*_users, _kept, _new, _parts, _compiled, _idle):
             table.clear()
+        for memory in (programs, matches, _histories, _met):
+            memory.clear()
 
 
 class _Counts(NamedTuple):
@@ -200,24 +185,25 @@ class _Counts(NamedTuple):
 
 
 class CacheInfo(_Counts):
-    """The pair of how many programs the cache holds and may hold. It has the same in bytes."""
+    """The pair of how many programs are compiled and may be. It has the same in bytes."""
 
     nbytes: int
     max_bytes: int
 
 
 def cache_info() -> CacheInfo:
-    """What the cache holds and may hold: `size` and `limit` in programs, `nbytes` and `max_bytes`.
+    """What is compiled and may be: `size` and `limit` in programs, `nbytes` and `max_bytes`.
 
     Examples:
         >>> import safetrain
         >>> safetrain.clear_cache()
         >>> results = [safetrain.jit(lambda x: x + 1)(n) for n in range(3)]
         >>> safetrain.cache_info()
-        CacheInfo(size=1, limit=256)
+        CacheInfo(size=1, limit=512)
     """
-    info = CacheInfo(len(_kept), _options.max_programs)
-    info.nbytes, info.max_bytes = _kept.nbytes, _options.max_bytes
+    with lock:
+        info = CacheInfo(len(_compiled), options.max_programs)
+        info.nbytes, info.max_bytes = _compiled.nbytes, options.max_bytes
     return info
 
 
@@ -230,9 +216,9 @@ def configure_cache(
     """Change the cache's options, for the whole process. Those that are not given stay as they are.
 
     Args:
-        max_programs: How many programs it may keep; at first 256. Living functions keep theirs too.
-        max_bytes: How much memory they may take, as estimated from their length; at first 1 GiB.
-            The program that was used last stays, whatever its size.
+        max_programs: How many programs may stay compiled, living functions' too; at first 512.
+        max_bytes: How much memory they may take, as estimated from their length; at first 4 GiB.
+            The program that was compiled last stays, whatever its size.
         share_numbers: Whether programs that differ only in scalar numbers share an executable, as
             they do at first. With False each compiles, and its last bits never depend on what ran
             before. Turning it off calls `clear_cache`.
@@ -256,12 +242,12 @@ def configure_cache(
         check_count(name, value)
     if not isinstance(share_numbers, bool | None):
         raise InvalidArgumentError(f"share_numbers must be True or False, not {share_numbers!r}.")
-    with _lock:
-        before = dataclasses.asdict(_options)
-        vars(_options).update({name: int(value) for name, value in given.items()})
+    with lock:
+        before = dataclasses.asdict(options)
+        vars(options).update({name: int(value) for name, value in given.items()})
         if share_numbers is not None:
-            _options.share_numbers = share_numbers
-        if before["share_numbers"] and not _options.share_numbers:
+            options.share_numbers = share_numbers
+        if before["share_numbers"] and not options.share_numbers:
             clear_cache()
         _trim()
     return before

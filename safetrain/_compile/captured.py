@@ -10,6 +10,8 @@ from safetrain._compile.keys import is_readable
 from safetrain._jax.jaxprs import with_weak_type
 from safetrain._jax.settings import is_embedded
 
+_SMALL_BYTES = 1 << 16
+
 
 def as_constants(captured: Sequence[Any]) -> list[Any]:
     """Arguments that behave as `jax.jit`'s constants do.
@@ -21,6 +23,19 @@ def as_constants(captured: Sequence[Any]) -> list[Any]:
         _free_copy(array) if not isinstance(array, jax.Array) or is_embedded(array) else array
         for array in captured
     ]
+
+
+def readable_constants(captured: Sequence[Any]) -> dict[int, Any]:
+    """By their places, the small arrays around whose values `jax.jit` would simplify."""
+
+    def is_constant(array: Any) -> bool:
+        if not is_readable(array) or array.nbytes > _SMALL_BYTES or not is_embedded(array):
+            return False
+        aval = jax.typeof(array)
+        is_plain = aval.sharding.mesh.empty and aval.memory_space == jax.memory.Space.Device
+        return is_plain and isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0
+
+    return {i: array for i, array in enumerate(captured) if is_constant(array)}
 
 
 def without_copies(

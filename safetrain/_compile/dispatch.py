@@ -15,6 +15,7 @@ import jax
 
 from safetrain._compile import cache, recompiles
 from safetrain._compile.ahead_of_time import sharing_its_compile
+from safetrain._compile.budget import USED_LATELY
 from safetrain._compile.known import Known
 from safetrain._compile.programs import Program
 from safetrain._compile.signature import Args, Kwargs, Miss, Signature, signature_of
@@ -22,7 +23,7 @@ from safetrain._compile.specialization import Call, Policy, Specialization, any_
 from safetrain._compile.staging import Staged, jit_once
 from safetrain._compile.static_fields import StaticObjects
 from safetrain._guard.guard import EscapeGuard, unguarded
-from safetrain._jax import divisions
+from safetrain._jax.edits import as_unjitted
 from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
 from safetrain.errors import SafetrainError
 
@@ -95,7 +96,10 @@ class Dispatcher:
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
                 try:
-                    return self._known.call(*args, **kwargs) if kwargs else self._known.call(*args)
+                    first = self._known.first
+                    result = first.call(*args, **kwargs) if kwargs else first.call(*args)
+                    first.executable.rank = USED_LATELY
+                    return result
                 except Miss:
                     pass
                 except _ARGUMENT_ERRORS:
@@ -220,7 +224,7 @@ class Dispatcher:
         hides = self._must_hide(objects)
         staged = Staged(fn, args, kwargs, options, hide_nodes=hides)
         if self._policy.like_unjitted:
-            staged.jaxpr = divisions.as_unjitted(staged.jaxpr)
+            staged.jaxpr = as_unjitted(staged.jaxpr)
         new = Specialization(staged, signature, self._policy, objects)
         call = new.choose(leaves) or miss
         # One trace is kept for each program, so that new models and numbers do not pile them up.
@@ -250,12 +254,14 @@ class Dispatcher:
     def _free_dropped_models(self, signature: Signature) -> None:
         """Device memory does not prompt the collector, so a sweep could fill it before that ran."""
         heavy = [each.trees.objects for each in self._known.all() if each.trees.objects.is_heavy]
-        if heavy and not heavy[-1].ids <= StaticObjects(signature.tree).ids:
+        if heavy and gc.isenabled() and not heavy[-1].ids <= StaticObjects(signature.tree).ids:
             gc.collect()
 
     def _remember(self, chosen: Specialization, leaves: list[Any] | None) -> None:
         if not chosen.captures_tracers:
             self._known.add(chosen, leaves)
+            if self._policy.owns:
+                cache.note_trace(chosen, chosen.executable)
 
 
 def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:

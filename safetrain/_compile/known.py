@@ -4,10 +4,12 @@ import functools
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from safetrain._compile.budget import USED_LATELY
+from safetrain._compile.programs import Executable
 from safetrain._compile.signature import Miss, Signature
 from safetrain._compile.specialization import Call, Specialization, miss
 
@@ -18,16 +20,27 @@ Entries = tuple[Specialization, ...]
 _lock = threading.RLock()
 
 
+class _Choice(NamedTuple):
+    """Has what a call needs of a `Specialization`."""
+
+    call: Call
+    executable: Executable
+
+
+_BLANK = Executable()
+_NONE = _Choice(miss, _BLANK)
+
+
 class Known:
     """Specializations by signature. One goes when no call can have its signature again.
 
     Attributes:
-        call: Calls the likeliest, or raises `Miss`.
+        first: What a call tries first: the only specialization, or a choice among several.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.call: Call = miss
+        self.first: Specialization | _Choice = _NONE
         self._outlines: dict[Specialization, frozenset[Hashable]] = {}  # The latest is last.
         self._by_hash: dict[Hashable, Entries] = {}
         self._by_outline: dict[Hashable, Entries] = {}
@@ -68,9 +81,9 @@ class Known:
 
     def _choose_call(self) -> None:
         if len(self) > 1:
-            self.call = functools.partial(_route, self._by_outline)
+            self.first = _Choice(functools.partial(_route, self._by_outline), _BLANK)
         else:
-            self.call = next((each.call for each in self.all()), miss)
+            self.first = next(iter(self.all()), _NONE)
 
     def _remove(self, old: Specialization) -> frozenset[Hashable]:
         with _lock:
@@ -97,7 +110,7 @@ def _route(by_outline: dict[Hashable, Entries], /, *args: Any, **kwargs: Any) ->
         alike = next(iter(by_outline.copy().values()), ())
     for each in alike:
         if each.call is not miss and each.has_tree(tree):
-            on_leaves = each.call_on_leaves
+            on_leaves, each.executable.rank = each.call_on_leaves, USED_LATELY
             return each.call(*args, **kwargs) if on_leaves is None else on_leaves(*leaves)
     raise Miss
 

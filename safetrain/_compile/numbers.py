@@ -1,13 +1,15 @@
-"""Which of a program's scalar literals stay in it, and which become arguments."""
+"""A program's scalar literals: which have been seen to change, and how they are passed."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
+
+from safetrain._jax.jaxprs import on_host
 
 # Booleans are left out. They choose between computations, of which XLA then drops one.
 _DTYPES = frozenset(
@@ -38,16 +40,19 @@ Pattern = tuple[Number | Slot, ...]
 """For each of a jaxpr's numbers, its value in a program or its slot."""
 
 
-def number_of(atom: Any) -> Number | None:
-    """The value of an operand, if it is a literal that could be passed as an argument."""
-    if type(atom) is not Literal:
-        return None
+def is_number(atom: Any) -> bool:
+    """Whether an operand is a literal that could be passed as an argument."""
     aval: Any = atom.aval
-    if aval.shape or aval.dtype not in _DTYPES:
+    return type(atom) is Literal and not aval.shape and aval.dtype in _DTYPES
+
+
+def number_of(atom: Any) -> Number | None:
+    """The value of an operand for which `is_number` holds."""
+    if not is_number(atom):
         return None
-    value = jax.device_get(atom.val) if isinstance(atom.val, jax.Array) else atom.val
     with np.errstate(all="ignore"):
-        return Number(aval.dtype, aval.weak_type, np.asarray(value).astype(aval.dtype).tobytes())
+        value = np.asarray(on_host(atom.val)).astype(atom.aval.dtype)
+    return Number(atom.aval.dtype, atom.aval.weak_type, value.tobytes())
 
 
 class History:
@@ -87,6 +92,17 @@ class History:
 def _can_be_passed(number: Number) -> bool:
     """A part of a function may use 64 bits where its arguments cannot."""
     return number != CALLBACK and jax.dtypes.canonicalize_dtype(number.dtype) == number.dtype
+
+
+def without_slots(pattern: Pattern, numbers: Sequence[Number], slots: Container[Any]) -> Pattern:
+    """`pattern` with its `numbers` back in these `slots`, and the other slots closed up."""
+    mixed = tuple(n if entry in slots else entry for entry, n in zip(pattern, numbers, strict=True))
+    moved: dict[Any, Slot] = {
+        slot: slot._replace(place=place)
+        for vector in slots_by_dtype(mixed).values()
+        for place, slot in enumerate(vector)
+    }
+    return tuple(moved.get(entry, entry) for entry in mixed)
 
 
 def slots_by_dtype(pattern: Pattern) -> dict[np.dtype, list[Slot]]:

@@ -1,41 +1,96 @@
 """A compiled program, which any function that computes the same can call."""
 
+import types
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
+import jax
+import numpy as np
 from jax.extend.core import Jaxpr
 
+from safetrain._compile.budget import USED_ONCE
 from safetrain._compile.convention import Convention
 from safetrain._compile.lifting import Lifted
-from safetrain._compile.numbers import Pattern
+from safetrain._compile.sharing import AS_TRACED, Constants, Sharing
 from safetrain._compile.signature import Miss, Signature, settings, signature_of
 from safetrain._jax import originals
-from safetrain._jax.jaxprs import all_equations
+from safetrain._jax.jaxprs import AnyJaxpr, all_equations, on_host
 
 # XLA does not tell what an executable takes on the host. These fit the growth of RSS on the CPU,
 # for updates and gradients of 27 to 3,753 equations, to within a third.
 _BYTES_AT_LEAST, _BYTES_AN_EQUATION = 3 << 18, 1 << 13
 
 
-class Program:
+class Caller(Protocol):
+    """Holds a way to call an executable."""
+
+    def let_go(self) -> None:
+        """Stop holding it, so that it is freed."""
+
+    def forget(self) -> None:
+        """Have the function forget this trace too."""
+
+
+class Executable:
+    """What the budget counts. Unless it is a `Program`, it stands for a function of JAX's own.
+
+    Attributes:
+        nbytes: An estimate of the memory that it takes.
+        rank: How the budget values it.
+    """
+
+    def __init__(self, jaxpr: "AnyJaxpr | None" = None) -> None:
+        equations = 0 if jaxpr is None else sum(1 for _ in all_equations(jaxpr))
+        self.nbytes = _BYTES_AT_LEAST + _BYTES_AN_EQUATION * equations
+        self.rank = USED_ONCE
+        self.callers: weakref.WeakSet[Caller] = weakref.WeakSet()
+
+    def free(self) -> None:
+        for caller in list(self.callers):
+            caller.forget()  # JAX keeps an executable for as long as its trace.
+
+
+class Program(Executable):
     """One jaxpr behind one `jax.jit`, which raises `Miss` for any signature but the jaxpr's.
 
     JAX's own dispatch does the checking: only a signature that is new to it reaches `run`. A
     repeated call therefore costs us nothing.
 
+    Args:
+        constants: Has the values of the captured arrays that `sharing` embeds.
+
     Attributes:
         jaxpr: With the literals of the trace that it was made from.
         pattern: Which of those it takes from arguments. Empty for a program that is not shared.
-        nbytes: An estimate of the memory that it takes.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, convention: Convention, name: str, pattern: Pattern = ()
+        self,
+        jaxpr: Jaxpr,
+        convention: Convention,
+        name: str,
+        sharing: Sharing = AS_TRACED,
+        constants: Constants = types.MappingProxyType({}),
     ) -> None:
-        types = tuple(var.aval for var in jaxpr.invars[convention.num_captured :])
-        expected = Signature(convention.in_tree, types, settings())
-        lifted = Lifted(jaxpr, pattern)
-        convention = convention.extended(lifted.num_arguments, lifted.has_callbacks)
+        super().__init__(jaxpr)
+        self.jaxpr, self.pattern, self.name = jaxpr, sharing.pattern, name
+        avals = tuple(var.aval for var in jaxpr.invars[convention.num_captured :])
+        self._expected = Signature(convention.in_tree, avals, settings())
+        embedded = {i: np.array(on_host(constants[i])) for i, _ in sharing.embedded}
+        lifted = self._lifted = Lifted(jaxpr, sharing, embedded)
+        self._convention = convention.extended(lifted.num_arguments, lifted.has_callbacks)
+        self.jitted = self._jit()
+        self.last_match: object = None  # Keeps the entry of `cache.matches` that leads here.
+        self.watchers: list[weakref.ref[Jaxpr]] = []
+
+    def free(self) -> None:
+        """Free the executable. The next call compiles again, but need not trace the function."""
+        self.jitted = self._jit()
+        for caller in list(self.callers):
+            caller.let_go()
+
+    def _jit(self) -> jax.stages.Wrapped:
+        expected, lifted, convention = self._expected, self._lifted, self._convention
         first = convention.num_captured
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -44,8 +99,5 @@ class Program:
                 raise Miss
             return convention.out_tree.unflatten(lifted(*args[:first], *leaves))
 
-        run.__name__ = run.__qualname__ = name
-        self.jitted = originals.jit(run, **convention.options)
-        self.jaxpr, self.pattern = jaxpr, pattern
-        self.nbytes = _BYTES_AT_LEAST + _BYTES_AN_EQUATION * sum(1 for _ in all_equations(jaxpr))
-        self.watchers: list[weakref.ref[Jaxpr]] = []
+        run.__name__ = run.__qualname__ = self.name
+        return originals.jit(run, **convention.options)

@@ -10,14 +10,21 @@ import jax
 from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
-from safetrain._compile import cache, recompiles
+from safetrain._compile import cache, matching, recompiles
+from safetrain._compile.budget import USED_LATELY
 from safetrain._compile.callbacks import Callbacks
-from safetrain._compile.captured import as_constants, without_copies, without_devices
+from safetrain._compile.captured import (
+    as_constants,
+    readable_constants,
+    without_copies,
+    without_devices,
+)
 from safetrain._compile.convention import Convention
 from safetrain._compile.fingerprint import Fingerprint, fingerprint
 from safetrain._compile.lifting import with_literals
+from safetrain._compile.matching import Match, Request
 from safetrain._compile.numbers import CALLBACK, Values
-from safetrain._compile.programs import Program
+from safetrain._compile.programs import Executable, Program
 from safetrain._compile.recompiles import Listener
 from safetrain._compile.signature import Miss, Signature, is_builtin
 from safetrain._compile.staging import Staged
@@ -40,7 +47,7 @@ class Policy:
         like_jax: Stand in for `jax.jit`. Captured arrays behave as its constants do, the trace is
             kept for `lower`, and what cannot be shared runs as JAX's own function.
         holder: Keeps the programs in the cache's place, so that they go with their owner.
-        owns: Keep the programs for as long as the function lives, even if the cache evicts them.
+        owns: Keep the programs for as long as the function lives and the budget allows.
         like_unjitted: Stand in for un-jitted code, whose divisions of scalars are exact.
         hides_nodes: Its arguments have large static fields, which JAX must never get to keep.
         recompiles: Is told of each call that has to compile.
@@ -83,6 +90,7 @@ class Specialization:
         lacks_user_code: Its program has none of the trace's rules and callbacks, so it is for
             plain calls.
         uses_jax: Calls go to JAX's own function, and not to a program of ours.
+        executable: What its calls run, if it owns that, and otherwise a blank one.
         part: The program for calls inside another's trace. It has all its literals, so that the
             enclosing program does not depend on what ran before.
         call: Takes the caller's arguments, and raises `Miss` unless they have this signature.
@@ -116,6 +124,8 @@ class Specialization:
         self.captures_tracers = any(isinstance(x, jax.core.Tracer) for x in staged.captured)
         self.part: Program | None = None
         self._get_program: Callable[[], Program | None] = lambda: None
+        self.executable = Executable()
+        self._slower: tuple[Match, Request] | None = None  # While its program is slower than JAX's.
         self._values = Values((), (), ())
         self._callbacks: Callbacks | None = None
         self._leading: list[Any] = []  # The program's arguments before the captured arrays.
@@ -160,9 +170,10 @@ class Specialization:
             if self.part is None:
                 return None
             return self._in_callers_trees(self._given_captured(self.part.jitted))[0]
-        self._find_program()
-        if self.program is None:
+        is_new = self._find_program()
+        if (program := self.program) is None:
             return None
+        cache.count(program, came_back=not is_new)
         if self.call is miss:
             if self._policy.like_jax:
                 self._replace_captured(as_constants(self.captured))
@@ -174,7 +185,7 @@ class Specialization:
 
     def leaves_to_leaves(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves of `call`'s result, for a caller that knows the structures at both ends."""
-        run = self._run
+        run, self.executable.rank = self._run, USED_LATELY
         if run is not None and self._flattens:
             result = run(*leaves)
         else:
@@ -189,8 +200,21 @@ class Specialization:
         self.call, self.uses_jax = self._jaxs_call, True
         self.call_on_leaves = self._run = None
         if not is_staging():
-            recompiles.count_one()
+            self.executable = Executable(self._trace)
+            self.executable.callers.add(self)
+            cache.count(self.executable, came_back=False)
         return self.call
+
+    def let_go(self) -> None:
+        """The budget has freed its program. The next call comes to `choose`."""
+        if not self.uses_jax:
+            self.call, self.call_on_leaves, self._run = miss, None, None
+            cache.note_trace(self, self.executable)
+
+    def forget(self) -> None:
+        """Leave the function's table, so that the next call with this signature is traced."""
+        if self.trees.on_death is not None:
+            self.trees.on_death()
 
     def forget_trace(self) -> None:
         """Keep the program alone, if calls need nothing else."""
@@ -228,38 +252,52 @@ class Specialization:
         if jaxpr is None:
             if program is None or not self._values.literals:
                 return program
-            jaxpr = with_literals(program.jaxpr, program.pattern, self._values.literals)
+            jaxpr = self._own_jaxpr(program)
         elif (found := self._current_fingerprint(jaxpr)) is not None:
-            return cache.to_stage(jaxpr, found, self._convention, self._name)
+            return matching.to_stage(jaxpr, Request.of(found, self._convention, self._name))
         return Program(jaxpr, self._convention, self._name)
 
-    def _find_program(self) -> None:
-        jaxpr, policy = self._jaxpr, self._policy
+    def _own_jaxpr(self, program: Program) -> Jaxpr:
+        return with_literals(program.jaxpr, program.pattern, self._values.literals)
+
+    def _find_program(self) -> bool:
+        """Find one if there is none, or if literals have become worth a compile. True if so."""
+        jaxpr, policy, program = self._jaxpr, self._policy, self.program
         if jaxpr is None:
-            return
-        if (found := self._current_fingerprint(jaxpr)) is None:
-            program = Program(jaxpr, self._convention, self._name)
-            recompiles.count_one()
+            if program is None or self._slower is None or not self._slower[0].is_used_up:
+                return False
+            self._match(self._own_jaxpr(program), self._slower[1]._replace(is_steady=True), ())
+        elif (found := self._current_fingerprint(jaxpr)) is None:
+            self._use(program := Program(jaxpr, self._convention, self._name))
+            cache.count(program, came_back=False)
             if not policy.owns:
                 cache.keep(program, came_back=False)
         else:
+            if found.has_callbacks:
+                places = [i for i, number in enumerate(found.numbers) if number == CALLBACK]
+                self._callbacks = Callbacks({i: found.values[i] for i in places})
             made = recompiles.count.programs
-            program = cache.to_run(jaxpr, found, self._convention, self._name, policy.holder)
+            self._match(jaxpr, Request.of(found, self._convention, self._name), found.values)
             if policy.saves is not None and recompiles.count.programs == made:
                 recompiles.saved[policy.saves] += 1
-            self._take_values(program, found)
-        self._get_program = (lambda: program) if policy.owns else weakref.ref(program)
         self._jaxpr = self._fingerprint = None
+        return True
 
-    def _take_values(self, program: Program, found: Fingerprint) -> None:
-        """Keep what this trace has where the program takes arguments."""
-        values = Values(program.pattern, found.numbers, found.values)
-        leading, callbacks = values.vectors, None
-        if found.has_callbacks:
-            places = [i for i, number in enumerate(found.numbers) if number == CALLBACK]
-            callbacks = Callbacks({i: found.values[i] for i in places})
-            leading = [*leading, callbacks.ticket]
-        self._values, self._callbacks, self._leading = values, callbacks, as_constants(leading)
+    def _match(self, jaxpr: Jaxpr, request: Request, values: Sequence[Any]) -> None:
+        """Use the cache's program, and keep what this trace has where that takes arguments."""
+        constants = readable_constants(self.captured) if self._policy.like_jax else {}
+        program, match = matching.to_run(jaxpr, request, constants, self._policy.holder)
+        self._values = Values(program.pattern, request.numbers, values)
+        tickets = [] if self._callbacks is None else [self._callbacks.ticket]
+        self._leading = as_constants([*self._values.vectors, *tickets])
+        self._slower = None if match.calls_left is None else (match, request)
+        self._use(program)
+
+    def _use(self, program: Program) -> None:
+        program.callers.add(self)
+        self.call, self._get_program = miss, weakref.ref(program)
+        if self._policy.owns:
+            self.executable = program
 
     def _call_of_program(self) -> Call:
         """Each layer costs time, so only those needed are added."""
@@ -270,6 +308,8 @@ class Specialization:
         else:
             call = functools.partial(_call_borrowed, self._get_program)
         call = self._given_captured(call, *self._leading)
+        if self._slower is not None:
+            call = functools.partial(self._slower[0].counting, call)
         if self._callbacks is not None:
             call = functools.partial(self._callbacks.during, call)
         if self.lacks_user_code:
@@ -293,6 +333,7 @@ def _call_borrowed(get: Callable[[], Program | None], /, *args: Any, **kwargs: A
     program = get()
     if program is None:
         raise Miss
+    program.rank = USED_LATELY
     return program.jitted(*args, **kwargs)
 
 

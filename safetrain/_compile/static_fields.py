@@ -14,6 +14,7 @@ from jax.tree_util import PyTreeDef
 from safetrain._compile.keys import Identity, Key, compared_fields, is_plain
 
 _HEAVY_BYTES, _HEAVY_OBJECTS = 1 << 16, 20_000
+_Registry = type(jax.tree_util.default_registry)  # Every structure refers to it.
 
 
 class StaticObjects:
@@ -32,6 +33,26 @@ class StaticObjects:
 
     def are_alive(self) -> bool:
         return all(ref() is not None for ref in self._refs)
+
+
+def holds_objects(tree: PyTreeDef) -> bool:
+    """Whether keeping `tree` would keep anything that the user may drop."""
+    objects = StaticObjects(tree)
+    return bool(objects.ids) or not can_be_held_weakly((tree,), objects)
+
+
+def can_be_held_weakly(trees: tuple[PyTreeDef, ...], objects: StaticObjects) -> bool:
+    """Whether all that `trees` keep goes with one of their `objects`, and can wait to be freed.
+
+    An object with an `==` of its own may hide an array or a closure, whose end we would not see.
+    """
+    found = _reachable(list(trees), lambda item: id(item) not in objects.ids)
+    hidden = (x for x in found if id(x) not in objects.ids)
+    return not objects.is_heavy and not any(_is_array(x) or _is_closure(x) for x in hidden)
+
+
+def _is_closure(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__
 
 
 def _nothing(_: object) -> None:
@@ -77,7 +98,7 @@ def _compared_parts(value: Any) -> Iterator[Any]:
 
 def _is_global(value: Any) -> bool:
     """Whether `value` is a module, or a function or class that its module keeps."""
-    if isinstance(value, types.ModuleType):
+    if isinstance(value, types.ModuleType | _Registry):
         return True
     if not callable(value):
         return False

@@ -26,13 +26,16 @@ class Table(Generic[T]):
 
         def drop(_: object) -> None:
             if (alive := table()) is not None:
-                alive._values.pop(key, None)
+                alive.discard(key)
 
         self._watchers[value] = [weakref.ref(owner, drop) for owner in owners]
         self._values[key] = value
         while len(self._values) > self._limit:
             self._values.popitem(last=False)
         return value
+
+    def discard(self, key: Hashable) -> None:
+        self._values.pop(key, None)
 
     def values(self) -> list[T]:
         return list(self._values.values())

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core as jex
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
@@ -23,12 +24,14 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     REMAT = jex.primitives.remat_p
     INTEGER_POW = jex.primitives.integer_pow_p
     DIV = jex.primitives.div_p
+    CONVERT = jex.primitives.convert_element_type_p
     NOT_EQUAL = jex.primitives.ne_p
     SELECT = jex.primitives.select_n_p
     CONVOLUTION = jex.primitives.conv_general_dilated_p
 
 AnyJaxpr: TypeAlias = "Jaxpr | jex.ClosedJaxpr"
 
+NO_MESH = jax.sharding.AbstractMesh((), ())
 _HOST_EFFECTS = ("DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect")
 
 
@@ -72,6 +75,12 @@ def map_inner_jaxprs(fn: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any])
         return _if_jaxpr(fn, value)
 
     return params | {name: convert(params[name]) for name in sorted(params)}
+
+
+def with_inner_jaxprs(params: dict[str, Any], inner: Sequence[AnyJaxpr]) -> dict[str, Any]:
+    """An equation's parameters, with `inner` in place of its `inner_jaxprs`."""
+    remaining = iter(inner)
+    return map_inner_jaxprs(lambda _: next(remaining), params)
 
 
 def _if_jaxpr(fn: Callable[[AnyJaxpr], AnyJaxpr], value: Any) -> Any:
@@ -134,10 +143,17 @@ def is_power(jaxpr: AnyJaxpr) -> bool:
     )
 
 
-def with_weak_type(array: jax.Array) -> jax.Array:
+def with_weak_type(array: jax.Array | np.ndarray) -> jax.Array:
     """`array`, weakly typed."""
-    convert = jex.primitives.convert_element_type_p
-    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+    return CONVERT.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def on_host(constant: Any) -> Any:
+    """A literal's value or a captured array. Like JAX's own reading, this is no transfer."""
+    if not isinstance(constant, jax.Array):
+        return constant
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        return jax.device_get(constant)
 
 
 def is_callback(eqn: JaxprEqn) -> bool:

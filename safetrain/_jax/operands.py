@@ -1,19 +1,48 @@
-"""Give one more scalar to the jaxprs inside an equation, such as a loop's body.
+"""How an equation passes operands to the jaxprs inside it, such as a loop's body.
 
 Each primitive counts its operands in parameters of its own. One that is not listed here takes none.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
 from safetrain._jax import jaxprs, originals, rules
 
+T = TypeVar("T")
+
 _CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
 _KNOWN = _CALLS | {"jit", "scan", "while", "cond", "remat2", "shard_map"}
+
+
+def is_call(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` gives its operands to one jaxpr, and has that jaxpr's results."""
+    is_custom = eqn.primitive is jaxprs.CUSTOM_JVP or eqn.primitive is jaxprs.CUSTOM_VJP
+    return is_custom or eqn.primitive.name in _KNOWN - {"scan", "while", "cond"}
+
+
+def barriers(eqn: JaxprEqn) -> Sequence[bool]:
+    """For each operand of a call, whether XLA is kept from seeing it, as in a recomputation."""
+    hidden = eqn.params.get("differentiated", False) and eqn.params["prevent_cse"]
+    return hidden if isinstance(hidden, tuple) else [bool(hidden)] * len(eqn.invars)
+
+
+def of_loop(eqn: JaxprEqn, operands: list[T]) -> tuple[list[T], list[T], list[T], list[T]]:
+    """A loop's operands: the constants of its condition and of its body, its carry, its rows."""
+    params = eqn.params
+    counts: tuple[int, ...]
+    if eqn.primitive.name == "while":
+        counts = params["cond_nconsts"], params["body_nconsts"], len(operands)
+    elif "num_consts" in params:  # Before jax 0.11.
+        counts = 0, params["num_consts"], params["num_carry"]
+    else:
+        counts = 0, *map(len, params["ft_in"].unpack()[:2])
+    first, second, third = itertools.accumulate(counts)
+    return operands[:first], operands[first:second], operands[second:third], operands[third:]
 
 
 def takes_operands(eqn: JaxprEqn) -> bool:

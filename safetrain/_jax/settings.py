@@ -1,9 +1,12 @@
 """Keys for JAX's settings, and what they mean for constants."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.extend.backend
+import numpy as np
 
 from safetrain._jax import originals
 
@@ -48,7 +51,16 @@ def compiler_settings() -> Hashable:
     )
 
 
-def is_embedded(array: jax.Array) -> bool:
+@functools.cache
+def clear_with_jax(clear: Callable[[], None]) -> object:
+    """Have JAX call `clear` when it clears its own caches. It holds the result weakly."""
+    cache: Any = functools.cache(clear)  # Has the methods that JAX expects of a cache.
+    cache.cache_clear = clear
+    jax.extend.backend.register_backend_cache(cache, "safetrain's programs")
+    return cache
+
+
+def is_embedded(array: jax.Array | np.ndarray) -> bool:
     """Whether `jax.jit` writes this captured array into the program, rather than passing it."""
     # The flag is off before jax 0.12, and JAX means to remove it.
     passes_large_arrays = getattr(_config, "jax_use_simplified_jaxpr_constants", True)

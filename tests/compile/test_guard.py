@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 
 import safetrain
 from safetrain import TracerEscapeError
+from tests.optional_nnx import nnx
 from tests.probes import assert_same
 
 X = jnp.ones(3)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import safetrain
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, compiles, gc_off, live_bytes, live_programs, no_compiles
 
 pytestmark = [
@@ -61,20 +61,6 @@ def test_a_rotation_compiles_nothing_from_its_third_round_even_among_programs_us
         for n in range(10):
             call_a_fresh(100 + 10 * turn + n)
     assert counts == [16, 16, 0, 0]
-
-
-def test_eviction_frees_programs_but_spares_living_functions():
-    safetrain.configure_cache(max_programs=3)
-    living = safetrain.jit(lambda x: x - 0.5)
-    living(X)
-    with gc_off():
-        before = live_programs()
-        for n in [*range(6)] * 2:
-            call_a_fresh(n)
-        assert live_programs() == before + 3
-    assert safetrain.cache_info() == (3, 3)
-    with no_compiles():
-        living(X)
 
 
 def test_the_bound_in_bytes_counts_a_programs_length_and_applies_at_once():
@@ -132,23 +118,20 @@ def test_a_functions_clear_cache_frees_what_it_alone_used(options):
         assert_same(g(X, 1), f(X, 1))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("is_static", [False, True])
-def test_a_living_function_keeps_more_signatures_than_the_cache_has_programs(is_static):
-    traces = []
-
-    def first(x, n):
-        traces.append(n is None)
-        return x[0]
-
-    f = safetrain.jit(first, static_argnums=(1,) * is_static)
-    calls = [(X, n) if is_static else (np.ones(n, "f"), 0) for n in range(1, 261)]
-    for call in calls:
-        f(*call)
-    with no_compiles():
-        for call in calls:
-            f(*call)
-    assert len(traces) == 260
+@pytest.mark.parametrize("jit", [safetrain.jit, jax.jit], ids=["ours", "jax"])
+def test_jaxs_clear_caches_frees_programs_and_copies_of_captured_arrays(jit):
+    table = np.ones(100_000, "f")
+    f = jit(lambda x: (x * table).sum())
+    gc.collect()
+    before = live_bytes()
+    for _ in range(3):
+        assert f(np.float32(2)) == 200_000
+        programs = live_programs()
+        jax.clear_caches()
+        gc.collect()
+        assert live_programs() < programs
+    assert live_bytes() <= before + (0 if jit is safetrain.jit else table.nbytes)
+    assert safetrain.cache_info().size == 0
 
 
 class Net(nnx.Module):
@@ -214,7 +197,7 @@ def test_a_living_step_pins_no_dropped_optimizer(ox):
 
 def test_an_optimizer_keeps_its_program_while_it_lives_and_no_longer():
     def used(n):
-        tx, params = safetrain.optax.sgd(0.1, momentum=0.9), np.ones(n, "f")
+        tx, params = safetrain.optax.sgd(0.1, momentum=0.9), jax.device_put(np.ones(n, "f"))
         state = optax.TraceState(params), optax.EmptyState()
         tx.update(params, state)
         return lambda: tx.update(params, state)

@@ -1,0 +1,242 @@
+"""The rule for which numbers may be arguments of a shared program, and in which uses.
+
+Sharing a number may change the last bits of a float, and nothing else. XLA simplifies around a
+constant and cannot around an argument, so a number stays a literal when:
+
+1. It is, or XLA would fold it into, a value that XLA simplifies: 0, 1, -1, an infinity, a NaN, or
+   an exponent such as 2.
+2. XLA may merge it with the constant applied just before, where that changes more than last bits.
+3. Its last bits may differ by the time that a result is rounded to a whole number.
+
+A division, and a comparison of constants, are edited to do what they do with a literal. A use that
+is merely slower with an argument is priced, so that the cache can weigh it against a compile.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from safetrain._jax.edits import Edit, is_division
+from safetrain._jax.folding import COMPARISONS, ELEMENTWISE, Scalar, fold, is_float
+
+_SIMPLIFIED_EXPONENTS = 0.5, 2, 3
+_ROUNDINGS = frozenset({"floor", "ceil", "round", "rem"})
+_MOVES = frozenset(
+    {"broadcast_in_dim", "copy", "name", "pvary", "reshape", "slice", "squeeze", "stop_gradient"}
+    | {"rev", "transpose"}
+)
+# XLA reorders consecutive operations of one family, and fuses a product with the sum after it.
+_FAMILIES = {
+    **dict.fromkeys(("add", "add_any", "sub"), "sum"),
+    **dict.fromkeys(("mul", "div"), "product"),
+    "pow": "power",
+}
+# These give one of their operands, or round once in a way that IEEE 754 fixes.
+_EXACT = frozenset(
+    {"abs", "clamp", "concatenate", "convert_element_type", "max", "min", "neg", "pad", "select_n"}
+    | {"add", "add_any", "sub", "mul", "div", "rem"}
+)
+# The order of their sums is XLA's to choose, so no program can count on their last bits.
+_CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated"})
+# For each use that is slower with an argument, the first operand that matters.
+_SLOWER = {
+    **{"rem": 1, "dynamic_slice": 1, "gather": 1, "dynamic_update_slice": 2},
+    **dict.fromkeys(("igamma", "igammac", "regularized_incomplete_beta", "zeta", "polygamma"), 0),
+}
+# Constants such as `pi * count / steps` may overshoot or cancel by this factor, and be shared.
+_LEEWAY = 256
+
+
+class Value(NamedTuple):
+    """What is known of one value of a jaxpr. A set of numbers has one bit for each number.
+
+    Attributes:
+        is_constant: With literals, XLA would compute it while compiling.
+        scalar: The value of all its elements, if it is such a constant and they are known.
+        numbers: Those that a constant is computed from, or that were applied last to another value.
+        inexact: Those through which its last bits may differ from the literal program's.
+        family: Of the floating-point arithmetic that made it, if any did.
+        applied: The constant by which that arithmetic has shifted, scaled or raised it.
+    """
+
+    is_constant: bool = False
+    scalar: Scalar | None = None
+    numbers: int = 0
+    inexact: int = 0
+    family: str | None = None
+    applied: float | None = None
+
+
+UNKNOWN = Value()
+
+
+class Verdict(NamedTuple):
+    """What the rule says of one equation.
+
+    Attributes:
+        literal: The numbers that must stay literals.
+        slower: The numbers that make the equation slower as arguments.
+    """
+
+    result: Value
+    literal: int = 0
+    slower: int = 0
+    edit: Edit | None = None
+
+
+def judge(eqn: JaxprEqn, operands: Sequence[Value]) -> Verdict:
+    """Apply the rule to an equation that holds no call, branch or loop."""
+    name = eqn.primitive.name
+    if name in _MOVES:
+        return Verdict(operands[0])
+    if name.startswith("random_") or not eqn.outvars:  # No seed is special.
+        return Verdict(UNKNOWN)
+    if name == "select_n" and (which := operands[0].scalar) is not None:
+        chosen = operands[1 + min(max(int(which), 0), len(operands) - 2)]
+        return Verdict(chosen, operands[0].numbers)
+    is_real = _is_float(eqn.outvars[0])
+    literal = union(x.inexact for x in operands) if _rounds(eqn) else 0
+    is_constant = bool(operands) and all(x.is_constant for x in operands)
+    scalars = [x.scalar for x in operands if x.scalar is not None]
+    scalar = fold(eqn, scalars) if is_constant and len(scalars) == len(operands) else None
+    if name in COMPARISONS and is_constant:
+        return _compare_constants(eqn, operands, scalar)
+    result = _result(eqn, operands, is_constant, is_real)._replace(scalar=scalar)
+    if name in ("eq", "ne"):  # XLA can decide no equality with an unknown value.
+        return Verdict(UNKNOWN)
+    if scalar is None:
+        literal |= union(x.numbers for x in operands if is_special(x))
+        if name == "pow" and _is_near(operands[1], _SIMPLIFIED_EXPONENTS):
+            literal |= operands[1].numbers
+        if is_real and name in _FAMILIES and len(scalars) == 1:
+            result, merged = _apply_constant(eqn, operands, result)
+            literal |= merged
+    elif _FAMILIES.get(name) == "sum":
+        literal |= result.numbers * _cancel(operands[0], operands[1], -1 if name == "sub" else 1)
+    slower = 0 if scalar is not None else _slower(name, operands, is_real)
+    return Verdict(result, literal, slower, _division(operands) if is_division(eqn) else None)
+
+
+def is_special(value: Value) -> bool:
+    """Whether `value` is made from a number, and is 0, 1, -1, an infinity or a NaN."""
+    if value.scalar is None or not value.numbers:
+        return False
+    size = abs(value.scalar.item())
+    is_flushed = is_float(value.scalar.dtype) and size < jnp.finfo(value.scalar.dtype).tiny
+    return bool(is_flushed) or not math.isfinite(size) or _is_near(value, (0, 1))
+
+
+def union(sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def _rounds(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "convert_element_type":
+        return bool(jnp.issubdtype(eqn.params["new_dtype"], jnp.integer))
+    return eqn.primitive.name in _ROUNDINGS
+
+
+def _result(eqn: JaxprEqn, operands: Sequence[Value], is_constant: bool, is_real: bool) -> Value:
+    name, family = eqn.primitive.name, _FAMILIES.get(eqn.primitive.name)
+    is_scalar = getattr(eqn.outvars[0].aval, "shape", None) == ()
+    is_constant &= name in ELEMENTWISE or name in _EXACT or (is_scalar and not eqn.params)
+    fresh = union(x.numbers for x in operands if x.is_constant)
+    if not is_real or name in _CONTRACTIONS:
+        return Value(is_constant, numbers=fresh if is_constant else 0)
+    earlier = union(x.numbers for x in operands if not x.is_constant)
+    inexact = union(x.inexact for x in operands)
+    if name in _EXACT and family is None:
+        computed = next((x.family for x in operands if x.family), None) if is_constant else None
+        return Value(is_constant, None, fresh | earlier, inexact, computed)
+    if family is not None:
+        inexact |= earlier
+    is_reordered = any(x.family and (x.is_constant or x.family == family) for x in operands)
+    is_folded_quotient = name == "div" and operands[0].is_constant  # Exact or not, by XLA's order.
+    if name not in _EXACT or is_reordered or is_folded_quotient:
+        inexact |= fresh
+    return Value(is_constant, None, fresh, inexact, family or ("other" if is_constant else None))
+
+
+def _compare_constants(eqn: JaxprEqn, operands: Sequence[Value], answer: Scalar | None) -> Verdict:
+    """The answer stays in the program, so that XLA drops what it switches off."""
+    left, right = operands
+    aval: Any = eqn.outvars[0].aval
+    numbers = left.numbers | right.numbers
+    if answer is None:
+        return Verdict(Value(True), 0 if aval.shape else numbers)
+    is_close = left is not right and _cancel(left, right, -1)
+    if not numbers or is_close or aval.sharding.mesh.manual_axes:
+        return Verdict(Value(True, answer), numbers)
+    return Verdict(Value(True, answer), edit=Edit.ALWAYS_TRUE if answer else Edit.ALWAYS_FALSE)
+
+
+def _apply_constant(eqn: JaxprEqn, operands: Sequence[Value], result: Value) -> tuple[Value, int]:
+    """`result`, and the numbers to keep because XLA may merge this constant with the last."""
+    name, is_first = eqn.primitive.name, operands[0].scalar is not None
+    constant, other = operands if is_first else reversed(operands)
+    assert constant.scalar is not None
+    if constant.scalar.dtype.kind == "c" or (is_first and name in ("div", "pow")):
+        return result, 0
+    now, before = float(constant.scalar), other.applied
+    if name == "div":
+        now = 1 / now if now else math.inf
+    if before is None or other.family != result.family:
+        return result._replace(applied=-now if name == "sub" and not is_first else now), 0
+    if result.family == "sum":
+        total = before + now if name != "sub" else now - before if is_first else before - now
+        matters = abs(total) * _LEEWAY <= abs(before)
+    else:
+        total = before * now
+        low, high = sorted((1, abs(total)))
+        is_one = math.isclose(abs(total), 1, rel_tol=_tolerance(constant.scalar))
+        matters = is_one or not low / _LEEWAY <= abs(before) <= high * _LEEWAY
+    matters |= name == "pow" or constant.scalar.dtype == np.float16
+    numbers = other.numbers | constant.numbers
+    return result._replace(numbers=numbers, applied=total), numbers if matters else 0
+
+
+def _slower(name: str, operands: Sequence[Value], is_real: bool) -> int:
+    if name == "pow":  # LLVM takes a power of 2, 4 or 0.5 by a cheaper function.
+        base = operands[0].scalar
+        is_cheaper = base is not None and math.frexp(abs(base.item()))[0] == 0.5
+        return operands[0].numbers if is_cheaper else 0
+    first = 1 if name == "div" and not is_real else _SLOWER.get(name, len(operands))
+    return union(x.numbers for x in operands[first:] if x.is_constant)
+
+
+def _division(operands: Sequence[Value]) -> Edit | None:
+    dividend, divisor = operands
+    if not divisor.is_constant:
+        return None
+    if dividend.is_constant:
+        return Edit.EXACTLY if dividend.numbers and not divisor.numbers else None
+    return Edit.BY_RECIPROCAL if divisor.numbers else None
+
+
+def _cancel(left: Value, right: Value, sign: int) -> bool:
+    """Whether `left + sign * right` is within the rounding errors that these constants carry."""
+    if not (left.family or right.family) or left.scalar is None or right.scalar is None:
+        return False
+    tolerance = _tolerance(left.scalar)
+    return math.isclose(float(left.scalar), -sign * float(right.scalar), rel_tol=tolerance)
+
+
+def _is_near(value: Value, sizes: Sequence[float]) -> bool:
+    if value.scalar is None:
+        return False
+    size, tolerance = abs(value.scalar.item()), _tolerance(value.scalar) if value.family else 0
+    return any(math.isclose(size, each, rel_tol=tolerance) for each in sizes)
+
+
+def _tolerance(scalar: Scalar) -> float:
+    return 4 * float(jnp.finfo(scalar.dtype).eps) if is_float(scalar.dtype) else 0.0
+
+
+def _is_float(atom: Any) -> bool:
+    return is_float(getattr(atom.aval, "dtype", None))

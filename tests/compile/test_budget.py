@@ -1,0 +1,103 @@
+"""One budget bounds all compiled programs, those of living functions too."""
+
+import contextlib
+import gc
+
+import jax
+import numpy as np
+import pytest
+
+import safetrain
+from tests.probes import compiles, installed, live_programs, no_compiles
+
+pytestmark = [
+    pytest.mark.usefixtures("empty_cache"),
+    pytest.mark.filterwarnings("ignore::safetrain.RecompileWarning"),
+]
+
+
+def serve(f, lengths):
+    """The number of compiles that calling `f` on each length takes."""
+    with compiles() as names:
+        for n in lengths:
+            assert float(f(np.ones(n, "f"))) == 2 * n
+    return len(names)
+
+
+def doubled_sum(x):
+    return 2 * x.sum()
+
+
+def by_static_argument():
+    f = safetrain.jit(lambda x, n: 2 * jax.numpy.full(n, x).sum(), static_argnums=1)
+    return lambda x: f(x[0], len(x))
+
+
+def unshared():
+    inner = jax.custom_batching.custom_vmap(doubled_sum)
+    inner.def_vmap(lambda size, batched, x: (2 * x.sum(1), True))
+    return safetrain.jit(lambda x: inner(x))
+
+
+SERVICES = {
+    "jit": lambda: safetrain.jit(doubled_sum),
+    "a static argument": by_static_argument,
+    "an unshared program": unshared,
+    "the flag": lambda: jax.jit(lambda x: doubled_sum(x)),
+    "a planted leak": lambda: jax.jit(lambda x: doubled_sum(x)),
+}
+
+
+@pytest.mark.parametrize("kind", SERVICES)
+def test_a_living_functions_programs_count(kind):
+    safetrain.configure_cache(max_programs=4)
+    with installed() if kind == "the flag" else contextlib.nullcontext():
+        f = SERVICES[kind]()
+        gc.collect()
+        before = live_programs()
+        assert serve(f, range(2, 14)) == 12
+        gc.collect()
+        assert live_programs() - before == (12 if kind == "a planted leak" else 4)
+        serve(f, [2])  # A length whose program was freed still works.
+
+
+def test_programs_that_were_used_once_go_first():
+    safetrain.configure_cache(max_programs=4)
+    f = safetrain.jit(doubled_sum)
+    assert serve(f, [2, 3, 2, 3]) == 2
+    assert serve(f, range(10, 20)) == 10
+    assert serve(f, [2, 3]) == 0
+    assert safetrain.cache_info() == (4, 4)
+
+
+def test_a_rotation_that_exceeds_the_budget_keeps_part_of_itself():
+    safetrain.configure_cache(max_programs=8)
+    f = safetrain.jit(doubled_sum)
+    counts = [serve(f, range(2, 12)) for _ in range(4)]
+    assert counts[0] == 10 and max(counts[1:]) <= 4
+
+
+def test_a_function_whose_program_was_freed_computes_what_it_did_before():
+    safetrain.configure_cache(max_programs=1)
+    config = {"scale": 2}
+    f = safetrain.jit(lambda x: config["scale"] * x.sum())
+    serve(f, [2, 3])
+    config["scale"] = 5  # `jax.jit` would not trace again, and so would not see this.
+    assert serve(f, [2, 3]) == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["jit", "a static argument"])
+def test_by_default_400_shapes_that_recur_compile_once_each(kind):
+    f = SERVICES[kind]()
+    assert serve(f, range(2, 402)) == 400
+    with no_compiles():
+        serve(f, [*range(2, 402)] * 2)
+
+
+@pytest.mark.full
+def test_the_traces_of_freed_programs_are_bounded_too():
+    safetrain.configure_cache(max_programs=4)
+    f = safetrain.jit(doubled_sum)
+    serve(f, range(2, 302))
+    assert f._cache_size() == 4 + 256
