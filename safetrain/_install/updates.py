@@ -4,7 +4,6 @@ Any other is upstream's own. The transformations that it is built from then deci
 """
 
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from safetrain._compile import recompiles
-from safetrain._compile.eager import integer_power, run_eagerly_and_tell
+from safetrain._compile.eager import integer_power
 from safetrain._compile.keys import is_plain
 from safetrain._install import report
 from safetrain._install.replacement import Function
@@ -20,7 +19,7 @@ from safetrain._jax.intercept import intercept
 from safetrain._jax.jaxprs import INTEGER_POW, JIT, is_power
 from safetrain._jax.traces import is_staging, staging_depth
 from safetrain._optimizers.parts import Parts, in_library, library, stays_whole
-from safetrain._optimizers.recipe import Recipe, canonical, frozen, take_apart
+from safetrain._optimizers.recipe import Recipe, take_apart
 from safetrain._optimizers.wrappers import Init, Update
 
 # These are given a count. Any other callable of the user's would get copies of the trees, with
@@ -58,35 +57,23 @@ library.update({each: each for each in TRACED_AS.values()})
 
 
 class LiveRecipe(Recipe):
-    """A call whose arguments stay the caller's. Once one is changed in place, it has no parts."""
+    """A call of upstream's own function. Only a schedule of the user's lets it be compiled."""
 
     def __init__(
         self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], upstream: Any = None
     ) -> None:
-        self.callee = callee
-        self.upstream = callee(*args, **kwargs) if upstream is None else upstream
-        self.args, self.kwargs = canonical(callee, args, kwargs)
-        self._first = self._take_apart()
+        super().__init__(callee, args, kwargs, upstream or callee(*args, **kwargs))
 
     def __reduce__(self) -> Any:
-        return LiveRecipe, (self.callee, self.args, self.kwargs)
+        return LiveRecipe, *super().__reduce__()[1:]
 
-    @property
-    def parts(self) -> Parts | None:
-        first = self._first
-        now = first and self._take_apart()
-        if first is None or now is None or now.layout != first.layout:
-            return None
-        objects = [*now.arrays, *now.callables], [*first.arrays, *first.callables]
-        return first if all(map(operator.is_, *objects)) else None
-
-    def _take_apart(self) -> Parts | None:
+    @functools.cached_property
+    def first_parts(self) -> Parts | None:
         others = [*self.args, *(v for name, v in self.kwargs.items() if name not in _SCHEDULES)]
         try:
             if any(map(_is_users_callable, jax.tree.leaves(others, stays_whole))):
                 return None
-            call = frozen((self.args, self.kwargs), [])
-            parts = take_apart(TRACED_AS.get(self.callee, self.callee), *call)
+            parts = take_apart(TRACED_AS.get(self.callee, self.callee), self.args, self.kwargs)
         except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
             return None
         return None if parts is None or parts.has_numpy else parts
@@ -112,19 +99,16 @@ class PlainInit(_ByIdentity, Init):
 
 
 class CautiousUpdate(_ByIdentity, Update):
-    _may_have_powers = True
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_staging():
             return self.__wrapped__(*args, **kwargs)
         parts = self.recipe.parts
         if parts is not None and _fit_one_program([*args, *kwargs.values()], parts.arrays):
             return super().__call__(*args, **kwargs)
-        if not self._may_have_powers:  # Interception slows each operation. `jax.lax` needs none.
-            return self.__wrapped__(*args, **kwargs)
-        result, handled = run_eagerly_and_tell(lambda: self.__wrapped__(*args, **kwargs))
-        self._may_have_powers = INTEGER_POW in handled
-        return result
+        return self._as_upstream(lambda: self.__wrapped__(*args, **kwargs))
+
+    def _may_compile(self, handled: set[Any]) -> bool:
+        return INTEGER_POW in handled  # `jax.lax` sees to control flow.
 
     @functools.cached_property
     def _recompiles(self) -> recompiles.Listener:

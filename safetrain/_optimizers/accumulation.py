@@ -53,9 +53,10 @@ def multi_steps(
 
 def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> Any:
     """The updates, inner state and totals: from `inner_step` and zeroed, or zero and unchanged."""
-    step = Staged(inner_step, (totals, inner_state))
+    step = Staged(inner_step, (totals, inner_state), hide_nodes=True)
     # A GPU's host would wait for the branch's condition, which takes longer than a cheap step.
-    if jax.default_backend() == "gpu" and _is_cheap(step) and _is_alike_everywhere(emitting):
+    stalls = jax.default_backend() == "gpu" and _is_cheap(step) and _is_alike_everywhere(emitting)
+    if stalls or _reshards(step, totals, inner_state):
         return _by_selection(step, emitting, totals, inner_state)
     return _by_branch(step, emitting, totals, inner_state)
 
@@ -66,6 +67,17 @@ def _is_cheap(step: Staged) -> bool:
     return not step.jaxpr.effects and not any(
         eqn.primitive in dear or jaxprs.is_callback(eqn) for eqn in jaxprs.all_equations(step.jaxpr)
     )
+
+
+def _reshards(step: Staged, totals: Any, inner_state: Any) -> bool:
+    """Under an explicit mesh a sharding is part of a type, and both branches need the same."""
+    before = [jax.typeof(x).sharding.spec for x in jax.tree.leaves((totals, inner_state))]
+    after = [aval.sharding.spec for aval in jax.tree.leaves(_result_types(step))]
+    return before != after and any(map(any, before + after))
+
+
+def _result_types(step: Staged) -> Any:
+    return step.out_tree.unflatten([var.aval for var in step.jaxpr.outvars])
 
 
 def _is_alike_everywhere(flag: Any) -> bool:
@@ -91,13 +103,13 @@ def _by_selection(step: Staged, emitting: Any, totals: Any, inner_state: Any) ->
 
 
 def _by_branch(step: Staged, emitting: Any, totals: Any, inner_state: Any) -> Any:
-    types = step.out_tree.unflatten([var.aval for var in step.jaxpr.outvars])[0]
+    types = _result_types(step)[0]
 
     def either(emitted: Any, held: Any) -> Any:
         return jnp.where(emitting, emitted, held)
 
     if not _fits_in(types, totals):
-        zeros = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
+        zeros = jax.tree.map(_zeros, types)
         final, state = jax.lax.cond(
             emitting, step.evaluate, lambda t, s: (zeros, s), totals, inner_state
         )
@@ -112,6 +124,11 @@ def _by_branch(step: Staged, emitting: Any, totals: Any, inner_state: Any) -> An
     shared, state = jax.lax.cond(emitting, emit, lambda *same: same, totals, inner_state)
     final = jax.tree.map(lambda x, t: either(x, 0).astype(t.dtype), shared, types)
     return final, state, jax.tree.map(lambda x: either(0, x), shared)
+
+
+def _zeros(aval: Any) -> jax.Array:
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
 
 
 def _fits_in(types: Any, totals: Any) -> bool:
@@ -130,11 +147,11 @@ def _cast_like(new: Any, old: Any) -> Any:
 
 
 def _check_verdict(skip: Any) -> None:
-    if (jnp.result_type(skip), jnp.shape(skip)) != (jnp.bool_, ()):
-        raise InvalidArgumentError(
-            "The `should_skip_update_fn` function should return a boolean scalar array first, but "
-            f"gave {jax.typeof(skip).str_short()}. Reduce it with jnp.any."
-        )
+    import chex  # Here, because Optax does not import it, and most programs skip no update.
+
+    message = "`should_skip_update_fn` must return a boolean scalar first. Reduce it with jnp.any."
+    chex.assert_shape(skip, (), custom_message=message, exception_type=InvalidArgumentError)
+    chex.assert_type(skip, bool, custom_message=message, exception_type=InvalidArgumentError)
 
 
 class MultiSteps(optax.MultiSteps):

@@ -119,6 +119,7 @@ class Splitter:
                 raise Opaque
             self.arrays += parts.arrays
             self.callables += parts.callables
+            self.has_numpy |= parts.has_numpy
             return _RECIPE, parts.layout, source.attribute if source is leaf else None
         # Optax tells stateful schedules and masks from functions by more than calling them.
         if not callable(leaf) or hasattr(leaf, "init") or not jax.tree_util.all_leaves([leaf]):
@@ -192,13 +193,24 @@ def _join_leaf(kind: Any, arrays: Iterator[Any], callables: Iterator[Any]) -> An
     return fn
 
 
-def join_call(layout: Key, arrays: Iterator[Any], callables: Iterator[Any]) -> Callable[[], Any]:
+def join_call(
+    layout: Key, arrays: Iterator[Any], callables: Iterator[Any]
+) -> functools.partial[Any]:
     """The call whose layout is `Key(keyword_names, callee, *arguments)`, ready to be made."""
     names, *layouts = layout.parts
     callee, *values = (join(part, arrays, callables) for part in layouts)
     positional = len(values) - len(names)
     keywords = dict(zip(names, values[positional:], strict=True))
     return functools.partial(callee, *values[:positional], **keywords)
+
+
+def structures_in(layout: Any) -> Iterator[Any]:
+    """The pytree structures in a layout, or in a list of layouts."""
+    if isinstance(layout, jax.tree_util.PyTreeDef):
+        yield layout
+    elif isinstance(layout, Key | tuple | list):
+        for part in layout.parts if isinstance(layout, Key) else layout:
+            yield from structures_in(part)
 
 
 class StandIn:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from safetrain._compile import cache
 from safetrain._compile.keys import Identity, Key, array_key, is_plain, is_readable, plain_key
@@ -22,6 +21,7 @@ from safetrain._optimizers.parts import (
     library,
     stays_whole,
 )
+from safetrain._optimizers.snapshots import Snapshot, overwrite
 
 # These only ever scale or bound an array, so they can be arguments of the program, and a new value
 # is not even traced. Decay rates must be: `1 - b2` is taken in Python's double precision.
@@ -29,9 +29,13 @@ _SCALES = frozenset({"learning_rate", "step_size", "weight_decay", "max_norm", "
 
 
 class Recipe:
-    """`callee(*args, **kwargs)`, with its arguments as they were when it was called.
+    """`callee(*args, **kwargs)`.
+
+    Optax reads some arguments, such as a mask, on every step. So it is given the caller's own, and
+    the copies that we compare and compile count only for as long as those stay unchanged.
 
     Attributes:
+        args, kwargs: The copies.
         upstream: The result of making the call on upstream's objects.
     """
 
@@ -39,23 +43,42 @@ class Recipe:
         self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], upstream: Any = None
     ) -> None:
         self.callee = callee
-        copied: list[object] = []
-        self.args, self.kwargs = frozen(canonical(to_upstream(callee), args, kwargs), copied)
-        # Upstream's closures read their arguments later. They must read what we compare.
-        if upstream is None or copied:
-            upstream = to_upstream(callee)(*to_upstream(self.args), **to_upstream(self.kwargs))
+        if upstream is None:
+            upstream = to_upstream(callee)(*to_upstream(args), **keywords_to_upstream(kwargs))
         self.upstream = upstream
+        self._given = canonical(to_upstream(callee), args, kwargs)
+        self._snapshots = _snapshots([callee, *self._given[0], *self._given[1].values()])
+        try:
+            (self.args, self.kwargs), self._has_changed = _frozen(self._given), False
+        except (TypeError, ValueError):  # Such as a node that cannot be built again.
+            (self.args, self.kwargs), self._has_changed = self._given, True
+
+    def has_changed(self) -> bool:
+        """Whether an argument has ever been seen changed in place, here or in an inner recipe."""
+        if self._snapshots and not self._has_changed:
+            self._has_changed = not all(each.is_current() for each in self._snapshots)
+        return self._has_changed
 
     def __reduce__(self) -> Any:
-        return _remake, (self.callee, self.args, self.kwargs)
+        state = self._given if self.has_changed() else None
+        return _remake, (self.callee, self.args, self.kwargs), state
+
+    def __setstate__(self, changed: Any) -> None:
+        """Repeat the change, which Optax sees only in the arguments that it has yet to read."""
+        overwrite(self._given, changed)
 
     def __repr__(self) -> str:
         shown = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in self.kwargs.items())]
         callee = self.callee if isinstance(self.callee, FromRecipe) else self.callee.__name__
         return f"{callee}({', '.join(shown)})"
 
-    @functools.cached_property
+    @property
     def parts(self) -> Parts | None:
+        """None if its arguments rule out compiling it."""
+        return None if self.has_changed() else self.first_parts
+
+    @functools.cached_property
+    def first_parts(self) -> Parts | None:
         return take_apart(self.callee, self.args, self.kwargs)
 
     @functools.cached_property
@@ -72,7 +95,7 @@ class Recipe:
         Even the same callable makes two optimizers unequal: it may read another configuration by
         the time that the second is traced.
         """
-        parts = self.parts
+        parts = self.first_parts
         if parts is None or parts.callables:
             return Identity(self)
         if not all(is_plain(x) or is_readable(x) for x in parts.arrays):
@@ -89,7 +112,7 @@ def take_apart(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pa
         for name, value in kwargs.items():
             scale = name in _SCALES and is_plain(value) and (name != "weight_decay" or value)
             layouts.append(split.settings(value, (float,) if scale else ()))
-    except Opaque:
+    except (Opaque, TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
         return None
     return split.parts(Key(tuple(kwargs), *layouts))
 
@@ -99,20 +122,22 @@ def _remake(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recip
     return Recipe(callee, args, kwargs)
 
 
-def to_upstream(tree: Any) -> Any:
-    """`tree` with each of our objects replaced by the upstream one that it stands for."""
+def to_upstream(value: Any) -> Any:
+    """The upstream object that `value` stands for. A list or dict stays the caller's own."""
+    if type(value) is tuple:
+        return tuple(map(to_upstream, value))
+    if in_library(value):
+        return library[value]
+    value = _unwrapped(value)
+    recipe = _recipe_of(value)
+    if recipe is None:
+        return value
+    attribute = getattr(value, "attribute", None)
+    return recipe.upstream if attribute is None else getattr(recipe.upstream, attribute)
 
-    def convert(leaf: Any) -> Any:
-        if in_library(leaf):
-            return library[leaf]
-        leaf = _unwrapped(leaf)
-        recipe = _recipe_of(leaf)
-        if recipe is None:
-            return leaf
-        attribute = getattr(leaf, "attribute", None)
-        return recipe.upstream if attribute is None else getattr(recipe.upstream, attribute)
 
-    return _map(convert, tree)
+def keywords_to_upstream(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: to_upstream(value) for name, value in kwargs.items()}
 
 
 def _unwrapped(leaf: Any) -> Any:
@@ -129,17 +154,14 @@ def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
-def frozen(call: tuple[Any, dict[str, Any]], copied: list[object]) -> tuple[Any, dict[str, Any]]:
-    """`call` in containers and NumPy arrays of our own. `copied` gets what `_map` would share."""
+def _frozen(call: tuple[Any, dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
+    """`call` in containers and NumPy arrays of our own."""
 
     def freeze(node: Any) -> Any:
         if isinstance(node, np.ndarray):
-            copied.append(node)
             return np.array(node)
         if stays_whole(node) or jax.tree_util.all_leaves([node]) or node is None:
             return _unwrapped(node)
-        if not isinstance(node, optax.GradientTransformation):
-            copied.append(node)
         return jax.tree.map(freeze, node, is_leaf=stays_whole)
 
     args, kwargs = _map(freeze, call)
@@ -147,6 +169,14 @@ def frozen(call: tuple[Any, dict[str, Any]], copied: list[object]) -> tuple[Any,
     if isinstance(kwargs.get("measures"), dict):
         kwargs["measures"] = collections.OrderedDict(kwargs["measures"])
     return args, kwargs
+
+
+def _snapshots(values: list[Any]) -> list[Snapshot]:
+    """Of those `values` that can be changed in place, and of their own recipes' arguments."""
+    own = [Snapshot(value) for value in values]
+    inner = (_recipe_of(_unwrapped(leaf)) for each in own for leaf in each.leaves)
+    inherited = [each for recipe in inner if recipe is not None for each in recipe._snapshots]
+    return [each for each in own if each.can_change] + inherited
 
 
 def canonical(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

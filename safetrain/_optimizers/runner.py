@@ -21,18 +21,31 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from safetrain._compile import cache, recompiles
 from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
 from safetrain._compile.keys import Key, is_plain
 from safetrain._compile.programs import Program
+from safetrain._compile.signature import Miss
 from safetrain._compile.specialization import Policy
 from safetrain._compile.staging import Staged
+from safetrain._compile.static_fields import StaticObjects, can_be_held_weakly
 from safetrain._compile.table import Table
+from safetrain._compile.weak_trees import WeakTrees
 from safetrain._jax.jaxprs import CONTROL_FLOW
 from safetrain._jax.traces import current_trace, trace_of
-from safetrain._optimizers.parts import Opaque, Parts, Pure, Splitter, StandIn, join, join_call
+from safetrain._optimizers.parts import (
+    Opaque,
+    Parts,
+    Pure,
+    Splitter,
+    StandIn,
+    join,
+    join_call,
+    structures_in,
+)
 
 T = TypeVar("T")
 
@@ -52,13 +65,36 @@ class _Stage(Dispatcher):
     """The programs that take a call from its answers so far to its next question, or its end.
 
     Attributes:
-        leaks: For a call with too many arrays, whether upstream compiles on every step, once known.
+        has_programs: False for a model whose static fields lead to large arrays. Its structure is
+            not remembered at all, so that those are freed as promptly as with Optax.
+        leaks: For a call that gets no program, whether upstream compiles on every step, once known.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_programs: bool = True) -> None:
         super().__init__(_POLICY, limit=_MAX_SIGNATURES)
-        self.asks_too_much = False
+        self.has_programs, self.asks_too_much = has_programs, False
         self.leaks: bool | None = None
+
+
+class _StageKey:
+    """Equals a key, without keeping the static fields of the model whose structure is in that."""
+
+    def __init__(self, key: Key, objects: StaticObjects) -> None:
+        self._hash, self._key = hash(key), WeakTrees(key, objects)
+        self._key.on_death = functools.partial(_discard_stage, weakref.ref(self))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return self is other or self._key.get() == other
+        except Miss:
+            return False
+
+
+def _discard_stage(key: Callable[[], _StageKey | None]) -> None:
+    _stages.discard(key())
 
 
 _stages: Table[_Stage] = Table(_MAX_STAGES)
@@ -78,7 +114,8 @@ class _Outcome:
         loops: How many loops and branches that has, each of which upstream compiles on every step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, objects: StaticObjects) -> None:
+        self._objects = objects  # The static fields of the call's arguments.
         self.failed = False
         self.fault: str | None = None
         self.asks: int | None = None
@@ -95,7 +132,8 @@ class _Outcome:
 
     def record(self, tree: Any, inputs: list[Any], stand_ins: list[Any]) -> list[Any]:
         """Note where each leaf of `tree` comes from, and return those that must be computed."""
-        leaves, self._structure = jax.tree.flatten(tree)
+        leaves, structure = jax.tree.flatten(tree)
+        self._structure = WeakTrees(structure, self._objects)
         given = {id(x): i for i, x in enumerate((*inputs, *stand_ins))}
         self._fixed: list[Any] = []
         computed, picks = [], []
@@ -117,7 +155,7 @@ class _Outcome:
         return computed[::-1]
 
     def assemble(self, computed: list[Any], arrays: list[Any], callables: list[Any]) -> Any:
-        return self._structure.unflatten(
+        return self._structure.get().unflatten(
             self._pick([*arrays, *callables, *self._fixed, None, *computed])[:-2]
         )
 
@@ -133,21 +171,23 @@ def optax_call(parts: Parts, answers: list[Answer], callables: list[Any], inputs
     def handle(stand_in: StandIn, args: Any, kwargs: Any) -> Any:
         if pending:
             return _recall(pending.popleft(), later_arrays, later_callables, (args, kwargs))
-        tracers = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.core.Tracer)]
+        tracers = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, Tracer)]
         outcome.abstract = any(trace_of(x) is not top for x in tracers)
         if outcome.abstract and _one_off(answers):
             return stand_in.original(*args, **kwargs)
         outcome.asks = stand_ins.index(stand_in)
         raise _Question((args, kwargs))
 
-    outcome = _Outcome()
+    outcome = _Outcome(StaticObjects(_structures(parts.layout, answers)))
     stand_ins = [fn if isinstance(fn, Pure) else StandIn(fn, handle) for fn in callables]
     later_arrays = iter(inputs[len(parts.arrays) :])
     later_callables = itertools.islice(stand_ins, len(parts.callables), None)
     try:
         try:
-            tree = join_call(parts.layout, iter(inputs), iter(stand_ins))()
-            outcome.abstract = False
+            call = join_call(parts.layout, iter(inputs), iter(stand_ins))
+            tree, outcome.abstract = call(), False
+            if _hands_back(tree, call.args):
+                raise Opaque
         except _Question as question:
             (tree,) = question.args
         return outcome, outcome.record(tree, inputs, stand_ins)
@@ -157,6 +197,12 @@ def optax_call(parts: Parts, answers: list[Answer], callables: list[Any], inputs
         return outcome, []
     finally:
         stand_ins.clear()  # They and `handle` refer to each other, and to the user's closures.
+
+
+def _hands_back(result: Any, args: tuple[Any, ...]) -> bool:
+    """Whether an update returns the very container of gradients, as a program could not."""
+    is_pair = type(result) is tuple and len(result) == 2 and len(args) > 1
+    return is_pair and result[0] is args[0] and not isinstance(args[0], jax.Array)
 
 
 def _one_off(answers: list[Answer]) -> bool:
@@ -215,16 +261,17 @@ def run(parts: Parts, eagerly: Callable[[], Any], owner: cache.Holder | None) ->
         eagerly: Makes the same call on upstream's objects.
         owner: Keeps the programs that it needs. Without one, only the cache does.
     """
-    if len(parts.arrays) > _MAX_ARRAYS:
-        return after_reading(parts.arrays, _run_without_a_program(parts, eagerly))
+    first = stage = _stage(parts.layout, [], parts.callables)
+    fits = len(parts.arrays) <= _MAX_ARRAYS and _have_one_home(parts.arrays)
+    if not (first.has_programs and fits) or _needs_numpy(parts):
+        return after_reading(parts.arrays, _run_without_a_program(first, parts, eagerly))
     inputs = Splitter()
     inputs.arrays, inputs.callables = parts.arrays[:], parts.callables[:]
     inputs.has_numpy = parts.has_numpy
     answers: list[Answer] = []
     answered: list[tuple[Any, Any]] = []  # Each callable that has run, and what it returned.
-    first = stage = _stage(parts.layout, answers, inputs.callables)
     outcome, made = None, recompiles.count.programs
-    while not first.asks_too_much:
+    while not first.asks_too_much and stage.has_programs and not _needs_numpy(inputs):
         call = stage.bind(functools.partial(optax_call, parts, answers, inputs.callables))
         # As one list: JAX builds and compares a tree structure for each argument.
         arrays = list(map(_own, inputs.arrays)) if inputs.has_numpy else inputs.arrays
@@ -250,7 +297,7 @@ def run(parts: Parts, eagerly: Callable[[], Any], owner: cache.Holder | None) ->
             else:
                 answers.append(_as_answer(answered[-1][1], inputs))
         except Exception as error:
-            outcome = _Outcome()
+            outcome = _Outcome(StaticObjects())
             outcome.fail(error)
             break
         stage = _stage(parts.layout, answers, inputs.callables)
@@ -275,13 +322,29 @@ def _claim(outcome: _Outcome, stage: _Stage, owner: cache.Holder | None) -> None
         owner.hold(outcome, program)
 
 
-def _run_without_a_program(parts: Parts, eagerly: Callable[[], Any]) -> Any:
+def _have_one_home(arrays: list[Any]) -> bool:
+    """Whether one program can take them all. Optax also takes leaves on different devices."""
+    if jax.device_count() == 1:
+        return True
+    concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, Tracer))
+    shardings = {x.sharding for x in concrete if x.committed}
+    return len({frozenset(each.device_set) for each in shardings}) <= 1
+
+
+def _needs_numpy(given: Parts | Splitter) -> bool:
+    """Whether a program would narrow a NumPy array, with which Optax computes as it is."""
+    return given.has_numpy and any(
+        isinstance(x, np.ndarray) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
+        for x in given.arrays
+    )
+
+
+def _run_without_a_program(stage: _Stage, parts: Parts, eagerly: Callable[[], Any]) -> Any:
     """Operation by operation, as upstream runs it.
 
     Interception makes each operation three times slower. Optax's own code takes the same path on
     every step, so once it has been seen not to need that, only the user's callables get it.
     """
-    stage = _stage(parts.layout, [], parts.callables)
     if stage.leaks is not False:
         result, handled = run_eagerly_and_tell(eagerly)
         stage.leaks = bool(handled)
@@ -305,7 +368,7 @@ def after_reading(inputs: Any, result: T) -> T:
     """`result`, once the operations that make it no longer read a NumPy array among `inputs`."""
     if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(inputs)):
         for leaf in jax.tree.leaves(result):
-            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer):
                 leaf.block_until_ready()
     return result
 
@@ -314,8 +377,17 @@ def _stage(layout: Key, answers: list[Answer], callables: list[Any]) -> _Stage:
     if _one_off(answers):
         return _Stage()
     pure = [fn for fn in callables if isinstance(fn, Pure)]
-    key = layout, *[answer[0] for answer in answers], *map(id, pure)
-    return _stages.get(key) or _stages.add(key, _Stage(), pure)
+    key = Key(layout, *[answer[0] for answer in answers], *map(id, pure))
+    if (stage := _stages.get(key) or _stages.get(hash(key))) is not None:
+        return stage
+    trees = _structures(layout, answers)
+    if not can_be_held_weakly(trees, objects := StaticObjects(trees)):
+        return _stages.add(hash(key), _Stage(has_programs=False), pure)
+    return _stages.add(_StageKey(key, objects) if objects.ids else key, _Stage(), pure)
+
+
+def _structures(layout: Key, answers: list[Answer]) -> tuple[Any, ...]:
+    return tuple(structures_in([layout, *(found for found, traced in answers if not traced)]))
 
 
 def _resume(parts: Parts, answered: list[tuple[Any, Any]]) -> Any:

@@ -9,8 +9,9 @@ import jax
 import optax
 
 from safetrain._compile import recompiles
-from safetrain._compile.eager import run_eagerly
+from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
 from safetrain._compile.keys import Key, is_plain
+from safetrain._compile.static_fields import holds_objects
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._jax.traces import is_staging
 from safetrain._optimizers import runner
@@ -24,7 +25,7 @@ from safetrain._optimizers.parts import (
     in_library,
     library,
 )
-from safetrain._optimizers.recipe import Recipe, to_upstream
+from safetrain._optimizers.recipe import Recipe, keywords_to_upstream, to_upstream
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -62,7 +63,7 @@ def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `fn`. Only its result tells a factory from a function of arrays."""
 
     def plainly() -> Any:
-        result = fn(*to_upstream(args), **to_upstream(kwargs))
+        result = fn(*to_upstream(args), **keywords_to_upstream(kwargs))
         if isinstance(result, optax.GradientTransformation):
             recipe = Recipe(callee, args, kwargs, result)
             return type(result)(Init(recipe), Update(recipe))
@@ -125,8 +126,11 @@ class _ByRecipe(FromRecipe):
         return self.recipe.key
 
     def __eq__(self, other: object) -> bool:
-        same_kind = isinstance(other, _ByRecipe) and type(other) is type(self)
-        return same_kind and self.recipe.key == other.recipe.key  # type: ignore[attr-defined]
+        if not isinstance(other, _ByRecipe) or type(other) is not type(self):
+            return False
+        ours, theirs = self.recipe, other.recipe
+        is_alike = ours.key == theirs.key and not (ours.has_changed() or theirs.has_changed())
+        return ours is theirs or is_alike
 
     def __hash__(self) -> int:
         return hash(self.recipe.key)
@@ -150,6 +154,7 @@ class Function(_ByRecipe):
     """A function that the library returned: a schedule, or an injected factory."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.recipe.has_changed()  # A trace made now must not serve an equal function later.
         return _call(self, self.__wrapped__, args, kwargs)
 
 
@@ -160,7 +165,7 @@ class Init(_ByRecipe):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self.__wrapped__(*args, **kwargs)
-        parts = self.recipe.parts
+        parts = self.recipe.parts or self.recipe.first_parts
         state = settled(state, (args, kwargs), parts.arrays if parts else [])
         return runner.after_reading((args, kwargs), state)
 
@@ -170,29 +175,51 @@ class Update(_ByRecipe):
 
     attribute = "update"
     _last: tuple[Any, Parts] | None = None
+    _last_with_objects: int | None = None
+    _needs_interception = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        has_changed = self.recipe.has_changed()
         if is_staging() or jit_is_disabled():
             return self.__wrapped__(*args, **kwargs)
         plainly = functools.partial(self.__wrapped__, *args, **kwargs)
-        parts = _split_call(self, args, kwargs) if kwargs else self._split(args)
+        parts = None if has_changed else self._split(args, kwargs)
         if parts is None:
-            return runner.after_reading((args, kwargs), run_eagerly(plainly))
+            return runner.after_reading((args, kwargs), self._as_upstream(plainly))
         made = recompiles.count.programs
         result = runner.run(parts, plainly, self.recipe.programs)
         if recompiles.count.programs != made:
             self._recompiles.note(self.__wrapped__, args, kwargs)
         return result
 
-    def _split(self, args: tuple[Any, ...]) -> Parts | None:
+    def _as_upstream(self, plainly: Callable[[], _T]) -> _T:
+        """Operation by operation. Interception slows each, so it ends once it is seen needless."""
+        if not self._needs_interception:
+            return plainly()
+        result, handled = run_eagerly_and_tell(plainly)
+        self._needs_interception = self._may_compile(handled)
+        return result
+
+    def _may_compile(self, handled: set[Any]) -> bool:
+        """Optax's own code takes the same path on every step, and a user's callable may not."""
+        parts = self.recipe.first_parts
+        return bool(handled or parts is None or parts.callables)
+
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts | None:
         """`_split_call`, but JAX arrays in the last call's tree get its layout at once."""
         leaves, tree = jax.tree_util.tree_flatten(args)
-        if not leaves or not are_arrays(leaves):
-            return _split_call(self, args, {})
+        if kwargs or not leaves or not are_arrays(leaves):
+            # Optax computes with NumPy gradients in NumPy: in their precision, to NumPy results.
+            gradients = jax.tree_util.tree_leaves(args[0] if args else kwargs.get("updates"))
+            return _split_call(self, args, kwargs) if are_arrays(gradients) else None
         last = self._last
         if last is None or last[0] != tree:
-            if (parts := _split_call(self, args, {})) is None:
-                return None
+            parts = _split_call(self, args, {})
+            if parts is None or hash(tree) == self._last_with_objects:
+                return parts
+            if holds_objects(tree):  # Remembering it would keep a dropped model's static fields.
+                self._last_with_objects = hash(tree)
+                return parts
             own_arrays = parts.arrays[: len(parts.arrays) - len(leaves)]
             last = self._last = tree, parts._replace(arrays=own_arrays)
         layout, own_arrays, callables, has_numpy = last[1]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from safetrain._training.carried import all_finite, in_space, like, select
 from safetrain._training.loss import Loss, Metrics, traced_once
@@ -28,6 +29,11 @@ class Carry(NamedTuple):
     opt_state: Any
     step: Any
     key_data: Any
+
+    def flattened(self) -> tuple["Carry", PyTreeDef]:
+        """This carry with a list of leaves as `opt_state`, and that state's structure."""
+        leaves, opt_tree = jax.tree.flatten(self.opt_state)
+        return self._replace(opt_state=leaves), opt_tree
 
 
 class Report(NamedTuple):
@@ -93,16 +99,22 @@ class Objective:
         carry: Carry,
         frozen: Numbered,
         window: Window,
+        opt_tree: PyTreeDef,
         ok: Any = None,
         on_nan: OnNan = OnNan.BRANCH,
     ) -> tuple[Carry, Report, Any]:
         """The next carry, the window's report, and whether the step is good.
 
-        Given `ok`, it is good only if that is true and the loss and gradients are finite.
+        Args:
+            carry: With the optimizer's state as a list of leaves. That state has the model's static
+                fields, which JAX would keep if they went through a loop or a branch.
+            opt_tree: The structure of that state.
+            ok: If given, the step is good only if this is true and its loss and gradients finite.
         """
         model, arrays, key = self.model, self._arrays(carry, frozen), self._key(carry, 0)
         if self.optimizer.trace is None:
-            self.optimizer.examine([arrays[i] for i in model.trained], carry.opt_state)
+            trained = [arrays[i] for i in model.trained]
+            self.optimizer.examine(trained, opt_tree.unflatten(carry.opt_state))
         mean = functools.partial(mean_over, window=window, key=key, weight_fn=self._weight_fn)
         changes, (metrics, grads), weight = mean(self._gradient, arrays)
         if thawed := [i for i in changes if i in frozen]:
@@ -119,12 +131,11 @@ class Objective:
         def advance(carry: Carry) -> Carry:
             # From `carry` where possible: a branch updates in place only what it is passed.
             own = self._arrays(carry, {}) | changes
-            trainable, state = self.optimizer.step(
-                grads, loss, carry.opt_state, [own[i] for i in model.trained], value_fn
-            )
+            trained, state = [own[i] for i in model.trained], opt_tree.unflatten(carry.opt_state)
+            trainable, state = self.optimizer.step(grads, loss, state, trained, value_fn)
             rest = {i: own[i] for i in carry.rest}
             trainable, rest = like((trainable, rest), carry[:2], "params")
-            return Carry(trainable, rest, state, carry.step + 1, carry.key_data)
+            return Carry(trainable, rest, jax.tree.leaves(state), carry.step + 1, carry.key_data)
 
         report = Report(metrics, weight)
         if ok is None:

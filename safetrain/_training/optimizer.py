@@ -45,7 +45,7 @@ class Optimizer:
     def trace_init(self, trainable: list[Any]) -> Any:
         """The jaxpr of `init`, or None: it alone may look at values."""
         try:
-            return jax.make_jaxpr(functools.partial(self.init))(trainable)
+            return _trace_on_leaves(self.init, trainable)[0]
         except Exception:
             return None
 
@@ -78,8 +78,8 @@ class Optimizer:
             stand_in = functools.partial(_stand_in_loss, self._loss_calls)
             self._on_stand_in = traced_once(functools.partial(update, value_fn=stand_in), "tx")
             try:
-                trace = jax.make_jaxpr(functools.partial(self._on_stand_in), return_shape=True)
-                self.trace, (_, after) = trace(trainable, loss, state, trainable)
+                arguments = trainable, loss, state, trainable
+                self.trace, (_, after) = _trace_on_leaves(self._on_stand_in, *arguments)
             except Exception as error:
                 errors.append(error)
                 if refused := _refused(error, self._keywords):
@@ -128,6 +128,19 @@ class Optimizer:
 
         with jax.debug_nans(False):
             return bool(traced_once(stays_finite, "tx")(trainable, state))
+
+
+def _trace_on_leaves(fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """The jaxpr and the shapes of `fn(*args)`. JAX would keep the static fields of either tree."""
+    (leaves, in_tree), out_trees = jax.tree.flatten(args), []
+
+    def flat(leaves: list[Any]) -> list[Any]:
+        results, out_tree = jax.tree.flatten(fn(*in_tree.unflatten(leaves)))
+        out_trees.append(out_tree)
+        return results
+
+    jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(leaves)
+    return jaxpr, out_trees.pop().unflatten(shapes)
 
 
 def _update(

@@ -31,12 +31,12 @@ def train(
     steps: Any,
 ) -> Any:
     """Take the steps of one chunk."""
-    start: Carry = structure.unflatten(leaves)
+    start, opt_tree = structure.unflatten(leaves).flattened()
 
     def step(on_nan: OnNan, state: State, window: list[Any]) -> tuple[State, Report]:
         if table is not None:
             window = [_rows(table, numbers) for numbers in window]
-        carry, report, ok = objective.step(state[0], frozen, window, state[1], on_nan)
+        carry, report, ok = objective.step(state[0], frozen, window, opt_tree, state[1], on_nan)
         return (carry, ok), report
 
     def run() -> Any:

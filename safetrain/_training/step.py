@@ -70,8 +70,9 @@ class TrainStep:
 
         def train_step(model: Model, carry: Carry, frozen: Numbered, batch: Any) -> Any:
             window = [jax.tree.map(lambda x: x[None], batch)]
-            carry, report, _ = Objective(loss_fn, tx, model).step(carry, frozen, window)
-            return carry, report.metrics
+            carry, opt_tree = carry.flattened()
+            carry, report, _ = Objective(loss_fn, tx, model).step(carry, frozen, window, opt_tree)
+            return carry._replace(opt_state=opt_tree.unflatten(carry.opt_state)), report.metrics
 
         policy = Policy(
             {"static_argnums": 0, "donate_argnums": 1}, recompiles=Recompiles("train_step")

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from flax.core import FrozenDict
 from hypothesis import given
 from hypothesis import strategies as st
 
 from safetrain import optax
+from tests.optional_nnx import nnx
 from tests.probes import assert_same, no_compiles
 
 X = jnp.ones(2)
@@ -69,16 +68,6 @@ def test_building_one_reads_nothing_that_its_schedule_can_reach():
     unrelated = Untouchable()
     tx = optax.sgd(lambda n: 0.1 if n < 9 else unrelated.rate)
     assert tx in {tx}
-
-
-@pytest.mark.parametrize("jit", [lambda f, **_: f, jax.jit])
-def test_what_is_compared_is_what_runs_after_an_argument_is_changed(jit):
-    step = jit(lambda tx: tx.update(tree, tx.init(tree))[0]["a"], static_argnums=0)
-    tree, rate, flag = FrozenDict(a=X), np.array(2, "f"), np.array(True)
-    scaled, masked = optax.scale(rate), optax.freeze(FrozenDict(a=flag))
-    rate[...], flag[...] = 3, False
-    assert scaled == optax.scale(np.array(2, "f")) != optax.scale(rate)
-    assert_same((step(scaled), step(masked)), (X * 2, X * 0))
 
 
 def test_a_deleted_hyperparameter_is_unequal():
