@@ -9,10 +9,13 @@ import contextlib
 import gc
 import sys
 import traceback
+import types
 from collections.abc import Iterator
 
 from safetrain._jax.traces import is_staging
 from safetrain._nnx.optional import nnx
+
+_MOST_SEARCHED = 200_000
 
 
 @contextlib.contextmanager
@@ -20,6 +23,12 @@ def freeing_cycles() -> Iterator[None]:
     """Collect the young generations after the block, which is cheap. A trace has no arrays."""
     if is_staging():
         yield
+        return
+    if not gc.isenabled():  # The user has asked that no collection run their finalizers.
+        try:
+            yield
+        finally:
+            _break_cycles()
         return
     oldest = 1
 
@@ -39,6 +48,24 @@ def freeing_cycles() -> Iterator[None]:
         gc.callbacks.remove(note_promotion)
         gc.collect(oldest)
         _let_python_collect()
+
+
+def _break_cycles() -> None:
+    """Empty the cells of the closures that have finished, and touch nothing else."""
+    if gc.get_count()[0] > _MOST_SEARCHED:  # Without collections, all objects stay young.
+        return
+    inner = nnx.traversals.flatten_to_sequence.__code__.co_consts
+    functions = [x for x in gc.get_objects(0) if type(x) is types.FunctionType]
+    is_running = _runs_in_any_thread(nnx.traversals.flatten_to_sequence.__code__)
+    for function in () if is_running else functions:
+        if any(function.__code__ is code for code in inner):
+            for cell in function.__closure__ or ():
+                cell.cell_contents = None
+
+
+def _runs_in_any_thread(code: types.CodeType) -> bool:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code is code for stack in stacks for frame, _ in stack)
 
 
 def _let_python_collect() -> None:

@@ -26,7 +26,7 @@ from safetrain._nnx.form import is_nnx
 from safetrain._nnx.reader import Reader
 from safetrain._nnx.shortcut import NoShortcut, Shortcut, Watched
 
-_MOST_GRAPHS = 256
+_MOST_GRAPHS = 1024
 # Reentrant, because a collection can run `_forget` on a thread that holds the lock.
 _lock = threading.RLock()
 
@@ -176,7 +176,7 @@ class GraphDispatcher:
         statics = getattr(fn, "static_arguments", None)
         if statics and any(map(is_nnx, jax.tree.leaves(statics.named, is_nnx))):
             raise StaticModule
-        if self._graphs and self._graphs[0].statics.objects.is_heavy:
+        if self._graphs and gc.isenabled() and self._graphs[0].statics.objects.is_heavy:
             gc.collect()  # Device memory does not prompt the collector to free a dropped model.
         dispatcher = self._only or self._new_dispatcher()
 

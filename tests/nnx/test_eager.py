@@ -97,6 +97,21 @@ def test_no_arrays_wait_for_the_collector(call):
             assert (live_bytes() > before) == leaves_arrays
 
 
+@pytest.mark.parametrize("call", [gradient, update, clone])
+def test_nothing_is_collected_while_the_collector_is_off(call):
+    model, collections = layer(nnx), []
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    with gc_off():
+        gc.callbacks.append(lambda phase, info: collections.append(phase))
+        try:
+            call(nnx, model, optimizer)
+            assert collections == []
+            gc.collect()
+            assert collections == ["start", "stop"]
+        finally:
+            gc.callbacks.pop()
+
+
 def test_nor_after_a_collection_in_the_middle_of_flaxs_cycle():
     class Collecting(nnx.Module):
         def __init__(self):
