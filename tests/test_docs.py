@@ -3,15 +3,15 @@ import re
 import runpy
 import types
 
-import flax.nnx
 import pytest
 
 import safetrain
 from benchmarks import docs
 from benchmarks import results as store
+from tests.optional_nnx import HAS_NNX, needs_nnx, nnx, our_nnx
 from tests.probes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -26,6 +26,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+    if not HAS_NNX and re.search(r"import.* nnx", text):
+        pytest.skip("its examples use NNX")
     monkeypatch.chdir(tmp_path)
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(code, page.name, "exec"), namespace)
@@ -55,8 +57,9 @@ def test_a_gpus_results_come_first_and_their_absence_is_stated(tmp_path, monkeyp
 OUR_NAMES = {
     safetrain: safetrain.__all__,
     safetrain.lax: safetrain.lax.__all__,
-    safetrain.nnx: ["jit", *(n for n in safetrain.nnx.__all__ if not hasattr(flax.nnx, n))],
 }
+if HAS_NNX:
+    OUR_NAMES[our_nnx] = ["jit", *(name for name in our_nnx.__all__ if not hasattr(nnx, name))]
 
 
 def test_every_public_name_is_documented():
@@ -90,7 +93,7 @@ def test_the_architecture_page_names_every_module_of_the_core():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["linen_cnn", "nnx_model"])
+@pytest.mark.parametrize("name", ["linen_cnn", pytest.param("nnx_model", marks=needs_nnx)])
 def test_the_classifiers_learn(name):
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["accuracy"] > 0.85
 
