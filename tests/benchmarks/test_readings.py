@@ -1,6 +1,7 @@
 """The GPU path, from probe to report, with supplied readings."""
 
 import dataclasses
+import gc
 import json
 import sys
 import time
@@ -38,6 +39,7 @@ def nvml(asked):
 
 
 def measured(variant, leak, value=1.0, **changes):
+    gc.collect()  # Earlier tests' arrays must not be freed between two readings.
     card, kept = Card(), []
     run = {"case": "c", "setting": "", "variant": variant, "python": "", "repeat": 0, "samples": []}
     run |= {"measures": "both", "heat": None, "at_once": 1}

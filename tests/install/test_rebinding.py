@@ -14,7 +14,7 @@ import pytest
 
 import safetrain
 from safetrain._install import state
-from tests.optional_nnx import nnx
+from tests.optional_nnx import HAS_NNX, nnx
 from tests.probes import compiles, installed, no_compiles, python
 
 X = jnp.arange(4.0)
@@ -42,7 +42,7 @@ def test_only_public_names_change_and_all_come_back():
             assert pickle.loads(pickle.dumps(once[key])) is once[key], key
         assert b"safetrain" not in pickle.dumps([once[key] for key in changed])
     assert {"jit", "grad", "vjp", "scan", "cond", "radam", "muon"} <= {key[1] for key in changed}
-    assert ("flax.nnx", "jit") in changed
+    assert (("flax.nnx", "jit") in changed) == HAS_NNX
     after = names()
     assert all(after[key] is value for key, value in before.items()) and sys.meta_path == finders
 

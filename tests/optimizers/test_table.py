@@ -20,6 +20,11 @@ ROWS = [*table.FACTORIES, *table.SCHEDULES, *table.UTILITIES]
 QUICK = {*table.RECOMPILING, *ROWS[::8]}
 BATCHES = [table.batch(i) for i in range(4)]
 GROWS = {"monitor"}  # Its first update adds entries to its state.
+# These return the caller's own container of gradients, which only un-jitted code can do.
+HAND_BACK = {
+    *("identity", "monitor", "snapshot"),
+    "experimental.aggregating.track_per_element_mean_and_variance_with_ema",
+}
 HOLD_CALLABLES = {
     *("conditionally_mask", "conditionally_transform", "measure_with_ema", "monitor"),
     *("snapshot", "stateless", "stateless_with_tree_map"),
@@ -78,7 +83,8 @@ def test_same_results_and_state_without_recompiling(name):
 def test_compiled_donatable_and_no_larger(name, monkeypatch):
     state, step = table.row(optax, name)
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "run_eagerly", _only_for_users)
+        if name not in HAND_BACK:
+            patch.setattr(runner, "run_eagerly", _only_for_users)
         step(state, BATCHES[0])
     jitted = jax.jit(step, donate_argnums=0)
     for _ in range(2 if name in GROWS else 1):

@@ -11,7 +11,7 @@ import pytest
 
 import safetrain
 from safetrain import InvalidArgumentError, fit
-from tests.optional_nnx import nnx
+from tests.optional_nnx import needs_nnx, nnx
 from tests.probes import assert_same, live_bytes
 from tests.training.common import DATA, X, batches, loss, module_loss, network, start
 
@@ -223,7 +223,7 @@ def test_an_equinox_model_is_validated_in_inference_mode():
         ({"steps": 0}, "steps must"),
         ({"on_step": 1}, "on_step must"),
         ({"wrt": {"w": True}}, "wrt"),
-        ({"wrt": nnx.LoRAParam}, "wrt"),
+        pytest.param({"wrt": nnx.LoRAParam}, "wrt", marks=needs_nnx),
         ({"wrt": False}, "nothing to train"),
         ({"weight_fn": lambda b: b[0][:, 0]}, "one number"),
         ({"weight_fn": lambda b: -1}, "negative"),
