@@ -51,7 +51,7 @@ def predicting():
 
 def updating():
     tx = safetrain.optax.scale(2.0)
-    return lambda n: tx.update({"w": np.ones(n, "f")}, optax.EmptyState())
+    return lambda n: tx.update({"w": jnp.asarray(np.ones(n, "f"))}, optax.EmptyState())
 
 
 def fitting():
