@@ -327,8 +327,14 @@ def _have_one_home(arrays: list[Any]) -> bool:
     if jax.device_count() == 1:
         return True
     concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, Tracer))
-    shardings = {x.sharding for x in concrete if x.committed}
-    return len({frozenset(each.device_set) for each in shardings}) <= 1
+    # A program would move an uncommitted array to the others, which is harmless for a step count.
+    shardings = {x.sharding for x in concrete if x.committed or x.ndim}
+    return len(set(map(_devices_in_order, shardings))) <= 1
+
+
+def _devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
+    mesh = getattr(sharding, "mesh", None)
+    return tuple(sharding.device_set if mesh is None else mesh.devices.flat)
 
 
 def _needs_numpy(given: Parts | Splitter) -> bool:

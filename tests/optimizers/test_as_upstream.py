@@ -129,6 +129,24 @@ def test_leaves_on_different_devices_stay_there(agree):
     assert [x.device for x in agree(program)] == jax.devices("cpu")[:2]
 
 
+def test_an_uncommitted_leaf_is_not_moved_to_the_others(agree):
+    def program(ox):
+        tx, tree = ox.sgd(0.1), [jnp.ones(2), jax.device_put(X, jax.devices("cpu")[1])]
+        return [(x.device.id, x.committed) for x in tx.update(tree, tx.init(tree))[0]]
+
+    assert agree(program) == [(0, False), (1, True)]
+
+
+def test_leaves_on_meshes_in_different_orders(agree):
+    def program(ox):
+        devices = np.array(jax.devices("cpu")[:2])
+        meshes = [jax.sharding.Mesh(each, "d") for each in (devices, devices[::-1])]
+        tree = [jax.device_put(jnp.ones(4), jax.NamedSharding(m, jax.P("d"))) for m in meshes]
+        return ox.sgd(0.1).update(tree, ox.sgd(0.1).init(tree))[0]
+
+    assert_same(agree(program), [np.full(4, -0.1, "f")] * 2)
+
+
 def test_gradients_that_are_handed_back_keep_their_container(agree):
     def program(ox):
         tx, tree = ox.identity(), {"w": X}
