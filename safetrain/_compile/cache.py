@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from safetrain._compile import recompiles
 from safetrain._compile.budget import USED_LATELY, Budget
 from safetrain._compile.numbers import History, Number
-from safetrain._compile.programs import Caller, Executable, Program
+from safetrain._compile.programs import Executable, Program
 from safetrain._compile.recent import Recent
 from safetrain._jax.settings import clear_with_jax
 from safetrain._support import check_count
@@ -30,7 +30,6 @@ _MIB = 1 << 20
 _NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST = 8, 12 * _MIB, 3
 _PART_COUNT, _PART_BYTES = 8, 32 * _MIB  # Never compiled, so they take less than their estimate.
 _HISTORY_COUNT, _HISTORY_BYTES = 4096, 16 * _MIB
-_IDLE_TRACES_A_PROGRAM, _IDLE_TRACES_AT_LEAST = 2, 256
 
 
 @dataclasses.dataclass
@@ -71,7 +70,6 @@ matches: "weakref.WeakValueDictionary[Hashable, Match]" = weakref.WeakValueDicti
 """By the trace that each program served last, which then needs no new decision."""
 
 _compiled: Budget[Executable] = Budget()
-_idle: weakref.WeakKeyDictionary[Caller, None] = weakref.WeakKeyDictionary()
 _kept: set[Executable] = set()
 _new: Recent[Program] = Recent()  # Those of `_kept` that have not come back.
 _parts: Recent[Program] = Recent()
@@ -110,19 +108,6 @@ def count(executable: Executable, came_back: bool) -> None:
             _trim()
 
 
-def note_trace(caller: Caller, executable: Executable) -> None:
-    """Bound the traces that have nothing compiled: it was freed, or they run inside another."""
-    clear_with_jax(clear_cache)
-    with lock:
-        _idle.pop(caller, None)
-        if executable not in _compiled:
-            _idle[caller] = None
-            limit = max(_IDLE_TRACES_A_PROGRAM * options.max_programs, _IDLE_TRACES_AT_LEAST)
-            for oldest in list(_idle)[:-limit] if len(_idle) > limit else ():
-                del _idle[oldest]
-                oldest.forget()
-
-
 def keep(program: Program, came_back: bool) -> None:
     """Keep `program`, which has been counted, for functions that are yet to be built."""
     with lock:
@@ -133,6 +118,7 @@ def keep(program: Program, came_back: bool) -> None:
 
 
 def keep_part(program: Program) -> None:
+    clear_with_jax(clear_cache)
     _parts.put(program, program)
     _parts.trim(_PART_COUNT, min(_PART_BYTES, options.max_bytes))
 
@@ -173,7 +159,7 @@ def clear_cache() -> None:
         0
     """
     with lock:
-        for table in (*_users, _kept, _new, _parts, _compiled, _idle):
+        for table in (*_users, _kept, _new, _parts, _compiled):
             table.clear()
         for memory in (programs, matches, _histories, _met):
             memory.clear()

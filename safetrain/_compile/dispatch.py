@@ -260,8 +260,6 @@ class Dispatcher:
     def _remember(self, chosen: Specialization, leaves: list[Any] | None) -> None:
         if not chosen.captures_tracers:
             self._known.add(chosen, leaves)
-            if self._policy.owns:
-                cache.note_trace(chosen, chosen.executable)
 
 
 def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:

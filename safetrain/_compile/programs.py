@@ -27,9 +27,6 @@ class Caller(Protocol):
     def let_go(self) -> None:
         """Stop holding it, so that it is freed."""
 
-    def forget(self) -> None:
-        """Have the function forget this trace too."""
-
 
 class Executable:
     """What the budget counts. Unless it is a `Program`, it stands for a function of JAX's own.
@@ -47,7 +44,7 @@ class Executable:
 
     def free(self) -> None:
         for caller in list(self.callers):
-            caller.forget()  # JAX keeps an executable for as long as its trace.
+            caller.let_go()
 
 
 class Program(Executable):
@@ -86,8 +83,7 @@ class Program(Executable):
     def free(self) -> None:
         """Free the executable. The next call compiles again, but need not trace the function."""
         self.jitted = self._jit()
-        for caller in list(self.callers):
-            caller.let_go()
+        super().free()
 
     def _jit(self) -> jax.stages.Wrapped:
         expected, lifted, convention = self._expected, self._lifted, self._convention

@@ -161,7 +161,7 @@ class Specialization:
         if self.uses_jax or (self.lacks_user_code and not untransformed()):
             return self._jaxs_call
         is_first = self._jaxpr is not None and self.part is None
-        if is_first and self._policy.like_jax and any_deleted(self.captured):
+        if is_first and self._policy.like_jax and self._jaxs_call and any_deleted(self.captured):
             return self.use_jax()  # It may have read them when it was lowered.
         if is_staging():  # The captured arrays become the enclosing function's.
             if is_first and self._policy.like_jax:
@@ -199,22 +199,21 @@ class Specialization:
         assert self._jaxs_call is not None
         self.call, self.uses_jax = self._jaxs_call, True
         self.call_on_leaves = self._run = None
-        if not is_staging():
-            self.executable = Executable(self._trace)
+        # Only what a program of ours could replace is counted, and so can be freed.
+        if not is_staging() and self._jaxpr is not None and not any_deleted(self.captured):
+            self._replace_captured(as_constants(self.captured))
+            self.executable = Executable(self._jaxpr)
             self.executable.callers.add(self)
             cache.count(self.executable, came_back=False)
         return self.call
 
     def let_go(self) -> None:
-        """The budget has freed its program. The next call comes to `choose`."""
-        if not self.uses_jax:
-            self.call, self.call_on_leaves, self._run = miss, None, None
-            cache.note_trace(self, self.executable)
-
-    def forget(self) -> None:
-        """Leave the function's table, so that the next call with this signature is traced."""
-        if self.trees.on_death is not None:
-            self.trees.on_death()
+        """The budget has freed its executable. The next call compiles this same trace again."""
+        if self.uses_jax and self._jaxpr is None:
+            return
+        if self.uses_jax:  # JAX keeps an executable for as long as its own function.
+            self.jitted = self._jaxs_call = self._trace = None
+        self.call, self.call_on_leaves, self._run, self.uses_jax = miss, None, None, False
 
     def forget_trace(self) -> None:
         """Keep the program alone, if calls need nothing else."""

@@ -77,13 +77,25 @@ def test_a_rotation_that_exceeds_the_budget_keeps_part_of_itself():
     assert counts[0] == 10 and max(counts[1:]) <= 4
 
 
-def test_a_function_whose_program_was_freed_computes_what_it_did_before():
+@pytest.mark.parametrize("kind", ["shared", "compiled ahead of time", "with a Ref"])
+def test_a_function_whose_program_was_freed_computes_what_it_did_before(kind):
     safetrain.configure_cache(max_programs=1)
-    config = {"scale": 2}
-    f = safetrain.jit(lambda x: config["scale"] * x.sum())
-    serve(f, [2, 3])
-    config["scale"] = 5  # `jax.jit` would not trace again, and so would not see this.
-    assert serve(f, [2, 3]) == 2
+    config, weight, calls = {"scale": 4}, jax.numpy.full(1, 0.5), jax.new_ref(0)
+
+    @safetrain.jit
+    def f(x):
+        if kind == "with a Ref":
+            calls[...] += 1
+        return config["scale"] * (weight * x).sum()
+
+    if kind == "compiled ahead of time":
+        f.lower(np.ones(2, "f")).compile()
+    serve(f, [2])
+    config["scale"] = 5  # `jax.jit` would not trace again, and so would see neither change.
+    weight.delete()
+    serve(safetrain.jit(doubled_sum), [3, 4])
+    assert serve(f, [2, 2]) == 1
+    assert calls[...] == 3 * (kind == "with a Ref")
 
 
 @pytest.mark.full
@@ -93,11 +105,3 @@ def test_by_default_400_shapes_that_recur_compile_once_each(kind):
     assert serve(f, range(2, 402)) == 400
     with no_compiles():
         serve(f, [*range(2, 402)] * 2)
-
-
-@pytest.mark.full
-def test_the_traces_of_freed_programs_are_bounded_too():
-    safetrain.configure_cache(max_programs=4)
-    f = safetrain.jit(doubled_sum)
-    serve(f, range(2, 302))
-    assert f._cache_size() == 4 + 256
