@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr
 
 from safetrain._compile import cache
@@ -87,8 +88,9 @@ def to_run(
     Args:
         holder: Keeps it in the cache's place, unless it serves other numbers too.
     """
-    scalars = [(i, None if x.ndim else array_key(on_host(x))) for i, x in constants.items()]
-    values = Key(request.structure, request.numbers, *scalars)
+    constants = {i: np.asarray(on_host(x)) for i, x in constants.items()}
+    contents = [(i, array_key(x)) for i, x in constants.items()]
+    values = Key(request.structure, request.numbers, *contents)
     with cache.lock:
         match = cache.matches.get(values)
         program, came_back = None if match is None else match.program(), True
@@ -103,9 +105,7 @@ def to_run(
             came_back = cache.has_met(key) or is_general or program is not None
             if program is None:
                 program = cache.programs[key] = _make(jaxpr, request, sharing, constants)
-            match = Match(program, slower_elements)
-            if all(constants[i].ndim == 0 for i, _ in sharing.embedded):  # `values` says it all.
-                program.last_match = cache.matches[values] = match
+            match = program.last_match = cache.matches[values] = Match(program, slower_elements)
         cache.count(program, came_back)
         if holder is not None:
             holder.hold(program, program)

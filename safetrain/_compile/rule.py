@@ -6,7 +6,8 @@ constant and cannot around an argument, so a number stays a literal when:
 1. It is, or XLA would fold it into, a value that XLA simplifies: 0, 1, -1, an infinity, a NaN, or
    an exponent such as 2.
 2. XLA may merge it with the constant applied just before, where that changes more than last bits.
-3. Its last bits may differ by the time that a result is rounded to a whole number.
+3. Its last bits may differ by the time that a result is rounded to a whole number, or that two
+   constants cancel.
 
 A division, and a comparison of constants, are edited to do what they do with a literal. A use that
 is merely slower with an argument is priced, so that the cache can weigh it against a compile.
@@ -29,8 +30,9 @@ _SIMPLIFIED_EXPONENTS = 0.5, 2, 3
 _ROUNDINGS = frozenset({"floor", "ceil", "round", "rem"})
 _MOVES = frozenset(
     {"broadcast_in_dim", "copy", "name", "pvary", "reshape", "slice", "squeeze", "stop_gradient"}
-    | {"rev", "transpose"}
+    | {"rev", "split", "stage", "tile", "transpose", "unstack"}
 )
+_JOINS = frozenset({"concatenate", "select_n", "stack"})
 # XLA reorders consecutive operations of one family, and fuses a product with the sum after it.
 _FAMILIES = {
     **dict.fromkeys(("add", "add_any", "sub"), "sum"),
@@ -39,7 +41,7 @@ _FAMILIES = {
 }
 # These give one of their operands, or round once in a way that IEEE 754 fixes.
 _EXACT = frozenset(
-    {"abs", "clamp", "concatenate", "convert_element_type", "max", "min", "neg", "pad", "select_n"}
+    {"abs", "clamp", "convert_element_type", "max", "min", "neg", "pad", *_JOINS}
     | {"add", "add_any", "sub", "mul", "div", "rem"}
 )
 # The order of their sums is XLA's to choose, so no program can count on their last bits.
@@ -63,6 +65,8 @@ class Value(NamedTuple):
         inexact: Those through which its last bits may differ from the literal program's.
         family: Of the floating-point arithmetic that made it, if any did.
         applied: The constant by which that arithmetic has shifted, scaled or raised it.
+        table: The elements, in any order, of a constant that is made from a small captured array.
+        in_doubt: The numbers in a constant that only some versions of XLA see to be one.
     """
 
     is_constant: bool = False
@@ -71,6 +75,12 @@ class Value(NamedTuple):
     inexact: int = 0
     family: str | None = None
     applied: float | None = None
+    table: np.ndarray | None = None
+    in_doubt: int = 0
+
+    @property
+    def elements(self) -> np.ndarray | None:
+        return self.table if self.scalar is None else self.scalar
 
 
 UNKNOWN = Value()
@@ -95,11 +105,17 @@ def judge(eqn: JaxprEqn, operands: Sequence[Value]) -> Verdict:
     name = eqn.primitive.name
     if name in _MOVES:
         return Verdict(operands[0])
+    if name == "random_poisson":  # It rounds inside.
+        return Verdict(UNKNOWN, operands[1].numbers | operands[1].inexact)
     if name.startswith("random_") or not eqn.outvars:  # No seed is special.
         return Verdict(UNKNOWN)
     if name == "select_n" and (which := operands[0].scalar) is not None:
         chosen = operands[1 + min(max(int(which), 0), len(operands) - 2)]
         return Verdict(chosen, operands[0].numbers)
+    if name in _JOINS and (same := _all_the_same(operands[name == "select_n" :])):
+        return Verdict(same)
+    if name in _FAMILIES:
+        operands = list(map(_as_scalar, operands))
     is_real = _is_float(eqn.outvars[0])
     literal = union(x.inexact for x in operands) if _rounds(eqn) else 0
     is_constant = bool(operands) and all(x.is_constant for x in operands)
@@ -108,6 +124,12 @@ def judge(eqn: JaxprEqn, operands: Sequence[Value]) -> Verdict:
     if name in COMPARISONS and is_constant:
         return _compare_constants(eqn, operands, scalar)
     result = _result(eqn, operands, is_constant, is_real)._replace(scalar=scalar)
+    in_doubt = union(x.in_doubt for x in operands)
+    if result.is_constant:
+        table = _fold_tables(eqn, operands) if scalar is None else None
+        result = result._replace(table=table, in_doubt=in_doubt)
+    if is_division(eqn) and operands[1].is_constant:
+        literal |= in_doubt
     if name in ("eq", "ne"):  # XLA can decide no equality with an unknown value.
         return Verdict(UNKNOWN)
     if scalar is None:
@@ -117,8 +139,9 @@ def judge(eqn: JaxprEqn, operands: Sequence[Value]) -> Verdict:
         if is_real and name in _FAMILIES and len(scalars) == 1:
             result, merged = _apply_constant(eqn, operands, result)
             literal |= merged
-    elif _FAMILIES.get(name) == "sum":
+    if _FAMILIES.get(name) == "sum":
         literal |= result.numbers * _cancel(operands[0], operands[1], -1 if name == "sub" else 1)
+        literal |= union(x.numbers for x in operands) * _may_be_factored(eqn, *operands)
     slower = 0 if scalar is not None else _slower(name, operands, is_real)
     return Verdict(result, literal, slower, _division(operands) if is_division(eqn) else None)
 
@@ -134,6 +157,29 @@ def is_special(value: Value) -> bool:
 
 def union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
+
+
+def _as_scalar(value: Value) -> Value:
+    """XLA takes an array of equal elements for a scalar."""
+    table = value.table
+    if table is None or not table.size or not (table == table.flat[0]).all():
+        return value
+    return value._replace(scalar=np.asarray(table.flat[0]))
+
+
+def _all_the_same(parts: Sequence[Value]) -> Value | None:
+    """The constant that `parts` make, if they are all one scalar."""
+    if any(x.scalar is None or x.scalar != parts[0].scalar for x in parts):
+        return None
+    numbers = union(x.numbers for x in parts)
+    inexact = union(x.inexact for x in parts)
+    return parts[0]._replace(numbers=numbers, inexact=inexact, in_doubt=numbers)
+
+
+def _fold_tables(eqn: JaxprEqn, operands: Sequence[Value]) -> np.ndarray | None:
+    known = [x.elements for x in operands if x.elements is not None]
+    is_aligned = len(known) == len(operands) and len({x.shape for x in known} - {()}) == 1
+    return fold(eqn, known) if is_aligned else None
 
 
 def _rounds(eqn: JaxprEqn) -> bool:
@@ -201,11 +247,21 @@ def _apply_constant(eqn: JaxprEqn, operands: Sequence[Value], result: Value) -> 
     return result._replace(numbers=numbers, applied=total), numbers if matters else 0
 
 
+def _may_be_factored(eqn: JaxprEqn, left: Value, right: Value) -> bool:
+    """XLA makes `(a + b) * 8` of `a * 8 + b * 8`, whose terms may overflow in float16."""
+    is_alike = left.family == right.family == "product" and left.applied == right.applied
+    is_half = getattr(eqn.outvars[0].aval, "dtype", None) == np.float16
+    return is_alike and is_half and left.applied is not None and _is_power_of_two(left.applied)
+
+
+def _is_power_of_two(number: complex) -> bool:
+    return math.frexp(abs(number))[0] == 0.5
+
+
 def _slower(name: str, operands: Sequence[Value], is_real: bool) -> int:
     if name == "pow":  # LLVM takes a power of 2, 4 or 0.5 by a cheaper function.
         base = operands[0].scalar
-        is_cheaper = base is not None and math.frexp(abs(base.item()))[0] == 0.5
-        return operands[0].numbers if is_cheaper else 0
+        return operands[0].numbers if base is not None and _is_power_of_two(base.item()) else 0
     first = 1 if name == "div" and not is_real else _SLOWER.get(name, len(operands))
     return union(x.numbers for x in operands[first:] if x.is_constant)
 
@@ -220,11 +276,15 @@ def _division(operands: Sequence[Value]) -> Edit | None:
 
 
 def _cancel(left: Value, right: Value, sign: int) -> bool:
-    """Whether `left + sign * right` is within the rounding errors that these constants carry."""
-    if not (left.family or right.family) or left.scalar is None or right.scalar is None:
+    """Whether `left + sign * right` is anywhere within the rounding errors that these carry."""
+    one, other = left.elements, right.elements
+    if not (left.family or right.family) or one is None or other is None:
         return False
-    tolerance = _tolerance(left.scalar)
-    return math.isclose(float(left.scalar), -sign * float(right.scalar), rel_tol=tolerance)
+    if len({one.shape, other.shape} - {()}) > 1:
+        return False
+    with np.errstate(all="ignore"):
+        near = np.isclose(one.astype(complex), -sign * other.astype(complex), _tolerance(one), 0)
+    return bool((near & (one != 0) if near.shape else near).any())
 
 
 def _is_near(value: Value, sizes: Sequence[float]) -> bool:

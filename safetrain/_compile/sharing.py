@@ -55,7 +55,7 @@ def decide(
         sources = [*dict.fromkeys(entry for entry in pattern if type(entry) is Slot), *free]
         walk = _Walk({source: 1 << i for i, source in enumerate(sources)})
         inputs = [
-            Value(True, _scalar(free[i], var.aval), walk.bits[i]) if i in free else UNKNOWN
+            _constant(free[i], var.aval, walk.bits[i]) if i in free else UNKNOWN
             for i, var in enumerate(jaxpr.invars)
         ]
         edits = walk.through(jaxpr, inputs, iter(pattern), 1)[1] if sources else ()
@@ -91,7 +91,7 @@ class _Walk:
             if type(atom) is not Literal:
                 return values.get(atom, UNKNOWN)
             bit = self.bits.get(next(pattern), 0) if is_number(atom) else 0
-            return Value(True, _scalar(atom.val, atom.aval), bit)
+            return _constant(atom.val, atom.aval, bit)
 
         for index, eqn in enumerate(body.eqns):
             inner = jaxprs.inner_jaxprs(eqn.params)
@@ -186,11 +186,14 @@ def _with_feeds(bits: int, feeds: dict[int, int]) -> int:
     return bits
 
 
-def _scalar(value: Any, aval: Any) -> np.ndarray | None:
-    if aval.shape or not isinstance(aval.dtype, np.dtype) or aval.dtype.itemsize == 0:
-        return None
+def _constant(value: Any, aval: Any, numbers: int) -> Value:
+    if not isinstance(aval.dtype, np.dtype) or aval.dtype.itemsize == 0:
+        return Value(True, None, numbers)
     with np.errstate(all="ignore"):
-        return np.asarray(jaxprs.on_host(value)).astype(aval.dtype)
+        elements = np.asarray(jaxprs.on_host(value)).astype(aval.dtype)
+    if aval.shape:
+        return Value(True, None, numbers, table=elements)
+    return Value(True, elements, numbers)
 
 
 def _size(eqn: JaxprEqn) -> int:

@@ -1,7 +1,6 @@
-"""Compute a scalar from constants on the host, as XLA does while it compiles."""
+"""Compute with constants on the host, as XLA does while it compiles."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -77,7 +76,8 @@ def fold(eqn: JaxprEqn, operands: Sequence[Scalar]) -> Scalar | None:
 
 def _is_defined_for_integers(name: str, operands: Sequence[Scalar], bounds: np.iinfo) -> bool:
     if name in ("div", "rem"):
-        return bool(operands[1] > 0)
+        return bool((operands[1] > 0).all())
     if is_float(operands[0].dtype):  # A conversion, which XLA saturates and NumPy wraps.
-        return math.isfinite(value := float(operands[0])) and bounds.min <= value <= bounds.max
+        values = operands[0].astype(float)
+        return bool(((bounds.min <= values) & (values <= bounds.max)).all())
     return name != "pow"

@@ -168,3 +168,63 @@ def test_an_annealed_static_exponent_compiles_only_at_its_special_values():
         compiling += [p] * len(names)
         assert_same(result, abs(LOGITS) ** p)
     assert compiling == [2.5, 2.25, 2.0, 1.0, 0.5]
+
+
+STEPS, ONES = np.arange(11), np.ones(6, "f")
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize(
+    ("table", "form"),
+    [
+        (STEPS, lambda x, t: x[0] * jnp.sqrt(1 - t / 10)),
+        (STEPS, lambda x, t: x[0] * (1 - t[1:] / 10) ** 0.9),
+        (ONES, lambda x, w: w * (x < 9) * x),
+        (ONES, lambda x, w: w[0] * (x < 9) * x),
+    ],
+)
+def test_a_captured_table_stays_finite_where_jaxs_does(table, form, convert):
+    table = convert(table)
+    f = lambda x: form(x, jnp.asarray(table))
+    expected = jax.jit(f)(EDGES)
+    assert np.isfinite(expected).all()
+    assert_same(safetrain.jit(f)(EDGES), expected)
+
+
+def test_captured_arrays_that_change_share_a_program():
+    def step(params, grads):
+        return safetrain.jit(lambda: params - 0.1 * grads)()
+
+    params, grads = jnp.array([0.0, 1.0, 2.0]), jnp.array([0.0, 0.3, 0.7])
+    params = step(params, grads)
+    with no_compiles():
+        step(step(params, grads), params)
+
+
+def batched_branch(n, k):
+    return jax.vmap(lambda n: lax.cond(n > 0, lambda a, b: jnp.floor(a / b), jnp.minimum, n, k))(n)
+
+
+def halves(n, scale):
+    large = (n % 2 + 1000).astype(jnp.float16)
+    return scale * large + scale * -large[::-1]
+
+
+def poisson(n, rate):
+    return jax.random.poisson(jax.random.key(n[0].astype(int)), rate, (20_000,))
+
+
+@pytest.mark.parametrize(
+    ("form", "number"),
+    [
+        (batched_branch, 41.0),
+        (lambda n, k: jnp.floor(n[:, None] / jnp.stack([k, k])), 41.0),
+        (lambda n, k: jnp.floor(n[:3] + jnp.stack([41.0, 10.0, 47.0]) / k), 41.0),
+        (halves, 128.0),
+        (poisson, 4100.0),
+    ],
+)
+def test_whole_numbers_stay_the_same_where_xla_sees_further(form, number):
+    make = routed("directly", form)
+    f, _ = after_a_sweep(make, number, COUNTS, earlier=(5.0, 6.0))
+    np.testing.assert_array_equal(f(COUNTS), jax.jit(make(number))(COUNTS))
