@@ -63,6 +63,18 @@ def gc_off():
         gc.enable()
 
 
+@contextlib.contextmanager
+def gc_not_due():
+    """The collector is enabled, but starts no collection by itself."""
+    gc.collect()
+    before = gc.get_threshold()
+    gc.set_threshold(1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def live_bytes():
     buffers = {}
     for array in jax.live_arrays():

@@ -19,7 +19,7 @@ import pytest
 import safetrain
 from safetrain import nnx
 from safetrain._nnx import internals
-from tests.probes import compiles, gc_off, live_bytes, no_compiles, python
+from tests.probes import compiles, gc_not_due, gc_off, live_bytes, no_compiles, python
 
 X = np.ones((2, 4), "f")
 in_every_mode = pytest.mark.parametrize(
@@ -246,12 +246,14 @@ def test_the_arrays_in_a_dropped_models_lambda_go_when_the_next_model_comes(mode
             step(model, X), step(model, X)
             return weakref.ref(table)
 
-        with gc_off():
-            tables = [trial(number) for number in range(4)]
-            return sum(table() is not None for table in tables)
+        tables = [trial(number) for number in range(4)]
+        return sum(table() is not None for table in tables)
 
-    assert tables_kept(flax.nnx.jit(forward, **mode)) == 4
-    assert tables_kept(nnx.jit(forward, **mode)) <= 1
+    with gc_not_due():
+        assert tables_kept(flax.nnx.jit(forward, **mode)) == 4
+        assert tables_kept(nnx.jit(forward, **mode)) <= 1
+    with gc_off():  # No collection is started against the user's wish.
+        assert tables_kept(nnx.jit(forward, **mode)) == 4
 
 
 def test_steps_leave_no_garbage():
