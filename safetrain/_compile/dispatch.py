@@ -7,7 +7,6 @@ import contextlib
 import functools
 import gc
 import logging
-import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -16,8 +15,7 @@ import jax
 from safetrain._compile import cache, recompiles
 from safetrain._compile.ahead_of_time import sharing_its_compile
 from safetrain._compile.budget import USED_LATELY
-from safetrain._compile.known import Known
-from safetrain._compile.programs import Program
+from safetrain._compile.known import Known, Traces
 from safetrain._compile.signature import Args, Kwargs, Miss, Signature, signature_of
 from safetrain._compile.specialization import Call, Policy, Specialization, any_deleted, miss
 from safetrain._compile.staging import Staged, jit_once
@@ -28,8 +26,6 @@ from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
 from safetrain.errors import SafetrainError
 
 T = TypeVar("T")
-TracedPrograms = weakref.WeakSet[Program]
-"""The programs for which a function has kept a trace."""
 
 SIGNATURES = 8192
 """How many signatures a function remembers: as many as the largest of `jax.jit`'s caches."""
@@ -71,13 +67,13 @@ class Dispatcher:
         guard: EscapeGuard | None = None,
         *,
         lock: contextlib.AbstractContextManager[Any] | None = None,
-        traced: TracedPrograms | None = None,
+        traced: Traces | None = None,
         weak_statics: bool = False,
         limit: int = SIGNATURES,
     ) -> None:
         self._policy, self._guard, self._weak_statics = policy, guard, weak_statics
         self._lock = lock or contextlib.nullcontext()
-        self._traced = TracedPrograms() if traced is None else traced
+        self._traced = Traces() if traced is None else traced
         self._limit, self._known = limit, Known(limit)
         if policy.holder is None:
             cache.register_user(self)
@@ -231,11 +227,12 @@ class Dispatcher:
         # It is dropped before the guard looks, which is cheapest when nothing is left.
         program = new.program or new.part
         would_pin = hides or (new.lacks_user_code and self._weak_statics)
+        is_traced = program in self._traced.programs
         is_needed = new.lacks_user_code and self._policy.retraces_like_jax  # For its derivative.
-        if not self._policy.like_jax or would_pin or (program in self._traced and not is_needed):
+        if not self._policy.like_jax or would_pin or (is_traced and not is_needed):
             new.forget_trace()
         elif program is not None:
-            self._traced.add(program)
+            self._traced.programs.add(program)
         return new, call
 
     def _must_hide(self, objects: StaticObjects) -> bool:
@@ -260,6 +257,7 @@ class Dispatcher:
     def _remember(self, chosen: Specialization, leaves: list[Any] | None) -> None:
         if not chosen.captures_tracers:
             self._known.add(chosen, leaves)
+            self._traced.add(chosen)
 
 
 def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:

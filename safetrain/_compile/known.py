@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from safetrain._compile import cache
 from safetrain._compile.budget import USED_LATELY
-from safetrain._compile.programs import Executable
+from safetrain._compile.programs import Executable, Program
 from safetrain._compile.signature import Miss, Signature
 from safetrain._compile.specialization import Call, Specialization, miss
 
 Entries = tuple[Specialization, ...]
+
+_SPARE_TRACES = 1024  # How many more traces a function keeps than the budget has programs.
 
 # Reentrant, because a collection can run `_remove` on a thread that holds the lock. For the same
 # reason the tables' values are tuples, which are replaced and never changed.
@@ -99,6 +102,37 @@ class Known:
     ) -> list[tuple[dict[Hashable, Entries], Hashable]]:
         by_outline = [(self._by_outline, outline) for outline in outlines]
         return [(self._by_hash, entry.signature_hash), *by_outline]
+
+
+class Traces:
+    """The traces of one function, over all of its static arguments.
+
+    A trace outlives its program, since a new one might read a global that has changed. Only the
+    function's own later traces push it out, and those have read that global anyway.
+
+    Attributes:
+        programs: Those for which it has kept JAX's own trace too.
+    """
+
+    def __init__(self) -> None:
+        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._oldest_first: weakref.WeakKeyDictionary[Specialization, None]
+        self._oldest_first = weakref.WeakKeyDictionary()
+
+    def add(self, new: Specialization) -> None:
+        with _lock:
+            self._oldest_first.pop(new, None)
+            excess = len(self._oldest_first) + 1 - cache.options.max_programs - _SPARE_TRACES
+            if excess > 0:
+                for old in [each for each in self._oldest_first if each.call is miss][:excess]:
+                    del self._oldest_first[old]
+                    if old.trees.on_death is not None:
+                        old.trees.on_death()
+            self._oldest_first[new] = None
+
+    def clear(self) -> None:
+        self.programs.clear()
+        self._oldest_first.clear()
 
 
 def _route(by_outline: dict[Hashable, Entries], /, *args: Any, **kwargs: Any) -> Any:

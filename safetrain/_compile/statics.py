@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from safetrain._compile.dispatch import SIGNATURES, Dispatcher, Dispatching, TracedPrograms
+from safetrain._compile.dispatch import SIGNATURES, Dispatcher, Dispatching
 from safetrain._compile.keys import Identity, Key, compared_fields, is_plain
+from safetrain._compile.known import Traces
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Call, Policy, Specialization
 from safetrain._compile.table import Table
@@ -40,7 +41,7 @@ class StaticDispatcher:
     ) -> None:
         self._policy, self._guard, self._kind = policy, guard, kind
         self._table: Table[Dispatching] = Table(SIGNATURES)
-        self._traced = TracedPrograms()
+        self._traced = Traces()
         self._places: dict[Hashable, list[Place]] = {}
 
     def clear(self) -> None:

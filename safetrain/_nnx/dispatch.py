@@ -12,8 +12,8 @@ import jax
 from flax import nnx
 
 from safetrain._compile import cache
-from safetrain._compile.dispatch import Dispatcher, TracedPrograms
-from safetrain._compile.known import outline_of
+from safetrain._compile.dispatch import Dispatcher
+from safetrain._compile.known import Traces, outline_of
 from safetrain._compile.signature import Args, Kwargs, Miss
 from safetrain._compile.specialization import Policy, Specialization
 from safetrain._compile.static_fields import StaticObjects
@@ -79,11 +79,11 @@ class GraphDispatcher:
         policy: Policy,
         guard: EscapeGuard,
         *,
-        traced: TracedPrograms | None = None,
+        traced: Traces | None = None,
         weak_statics: bool = False,
     ) -> None:
         self._bridge = bridge
-        self._traced = TracedPrograms() if traced is None else traced
+        self._traced = Traces() if traced is None else traced
         self._new_dispatcher = functools.partial(
             Dispatcher, policy, guard, traced=self._traced, weak_statics=weak_statics
         )

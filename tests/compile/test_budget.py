@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import safetrain
+from safetrain._compile import known
 from tests.probes import compiles, installed, live_programs, no_compiles
 
 pytestmark = [
@@ -105,3 +106,15 @@ def test_by_default_400_shapes_that_recur_compile_once_each(kind):
     assert serve(f, range(2, 402)) == 400
     with no_compiles():
         serve(f, [*range(2, 402)] * 2)
+
+
+@pytest.mark.parametrize("static", [(), (1,)], ids=["shapes", "a static argument"])
+def test_a_function_bounds_its_own_traces_and_no_other_functions(static, monkeypatch):
+    monkeypatch.setattr(known, "_SPARE_TRACES", 3)
+    safetrain.configure_cache(max_programs=2)
+    quiet = safetrain.jit(lambda x: x.sum() + x.sum())
+    busy = safetrain.jit(lambda x, n: doubled_sum(x), static_argnums=static)
+    serve(quiet, [2])
+    serve(lambda x: busy(x, len(x)), [2, 2, *range(3, 12)])
+    assert (quiet._cache_size(), busy._cache_size()) == (1, 2 + 3)
+    assert serve(lambda x: busy(x, len(x)), [2]) == 0
