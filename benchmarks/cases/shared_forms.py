@@ -1,5 +1,6 @@
 """Expressions that XLA simplifies around a literal, at the third value of a sweep."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,7 @@ CASE = Case(
     settings=tuple(_FORMS),
     columns=("time",),
     plot=("time",),
+    repeats=5,
     targets=tuple(
         Target(f"{name}: at most 1.15x jax.jit's time", "time", 1.15, "well", name)
         for name in _FORMS
@@ -59,8 +61,17 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     rows = size.pick(32, 512, 4096)
     x = mlp.on_device(mlp.normal(rows, 2 * rows))
     n = (abs(x) * 1000).astype(int)
+    # Each result overwrites the last, since allocating one varies more than computing it does.
+    result = jnp.zeros_like(jax.eval_shape(lambda x, n: form(x, n, numbers[0]), x, n))
+    jit = functools.partial(loops.jit_for(variant), donate_argnums=0, keep_unused=True)
     for number in numbers:
-        jitted = loops.jit_for(variant)(lambda x, n, number=number: form(x, n, number))
-        jitted(x, n)
+        jitted = jit(lambda last, x, n, number=number: form(x, n, number))
+        result = jitted(result, x, n)
+
+    def call(i: int) -> jax.Array:
+        nonlocal result
+        result = jitted(result, x, n)
+        return result
+
     # A slower use keeps its shared program for its first calls. The warm-up outlasts those.
-    return Workload(lambda i: jitted(x, n).block_until_ready(), None, check_early=True, warm_up=100)
+    return Workload(call, None, check_early=True, warm_up=100)
