@@ -19,7 +19,7 @@ from tests.probes import assert_same, compiles, no_compiles
 pytestmark = pytest.mark.usefixtures("empty_cache")
 DEVICES = jax.devices("cpu")
 MESH = jax.sharding.Mesh(DEVICES, "x")
-NUMBERS = 0.6, 0.8, 1.9, 0.6, 1.0, 0.0, -2.7
+NUMBERS = 0.6, 0.8, 1.9, 0.6, 1.0, 0.0, -2.73
 
 
 def assert_shared(make, numbers=NUMBERS, x=X, jit_options=None, special=(0, 1), **tolerance):

@@ -16,7 +16,7 @@ def test_what_a_dropped_function_closed_over_is_freed_at_once():
         return jitted(1.0).item(), jitted
 
     with installed():
-        trial(1.0)
+        trial(3.0)
         with gc_off(), no_compiles():
             before = live_bytes()
             total, kept = trial(2.0)
