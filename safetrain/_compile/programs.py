@@ -14,7 +14,7 @@ from safetrain._compile.lifting import Lifted
 from safetrain._compile.sharing import AS_TRACED, Constants, Sharing
 from safetrain._compile.signature import Miss, Signature, settings, signature_of
 from safetrain._jax import originals
-from safetrain._jax.jaxprs import AnyJaxpr, all_equations, on_host
+from safetrain._jax.jaxprs import AnyJaxpr, all_equations
 
 # XLA does not tell what an executable takes on the host. These fit the growth of RSS on the CPU,
 # for updates and gradients of 27 to 3,753 equations, to within a third.
@@ -73,7 +73,7 @@ class Program(Executable):
         self.jaxpr, self.pattern, self.name = jaxpr, sharing.pattern, name
         avals = tuple(var.aval for var in jaxpr.invars[convention.num_captured :])
         self._expected = Signature(convention.in_tree, avals, settings())
-        embedded = {i: np.array(on_host(constants[i])) for i, _ in sharing.embedded}
+        embedded = {i: np.array(constants[i]) for i, _ in sharing.embedded}
         lifted = self._lifted = Lifted(jaxpr, sharing, embedded)
         self._convention = convention.extended(lifted.num_arguments, lifted.has_callbacks)
         self.jitted = self._jit()
