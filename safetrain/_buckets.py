@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from safetrain._support import check_count, is_array
+from safetrain._support import check_count, is_array, refuse_masked, to_numpy
 from safetrain.errors import InvalidArgumentError
 
 _SHORTEST = 8
@@ -155,8 +155,9 @@ def _on_host(value: Any, name: str) -> NDArray[Any]:
             f"{name} is a tracer, so its length is already part of a program. Call pad_to_bucket "
             "before the jitted function, not inside it."
         )
+    refuse_masked(value, name)
     try:
-        return np.asarray(value)
+        return to_numpy(value)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(
             f"{name} does not make a NumPy array: {error} Only one axis may vary, by row."

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safetrain.errors import InvalidArgumentError
 
@@ -19,6 +20,26 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def refuse_masked(value: object, name: str) -> None:
+    """NumPy drops a mask on the way to the device, and leaves the values under it."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidArgumentError(
+            f"{name} is a NumPy masked array, and JAX has no masks. Pass array.filled(value), "
+            "and if you need the mask, np.ma.getmaskarray(array) as an array of its own."
+        )
+
+
+def to_numpy(value: ArrayLike) -> np.ndarray:
+    """`np.asarray` for a caller's array. A JAX array would keep what NumPy fetched from it."""
+    if isinstance(value, jax.Array):
+        if len(value.devices()) == 1:
+            # Another array over the same buffer, which takes no memory on the device.
+            value = jax.make_array_from_single_device_arrays(value.shape, value.sharding, [value])
+        else:
+            value = value.copy()
+    return np.asarray(value)
 
 
 def is_loader(data: Any) -> bool:
@@ -33,6 +54,7 @@ def count_examples(tree: Any, name: str) -> int:
     sizes = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         where = name + jax.tree_util.keystr(path)
+        refuse_masked(leaf, where)
         if not getattr(leaf, "shape", None):
             raise InvalidArgumentError(
                 f"{where} is a {type(leaf).__name__} without a leading dimension. Every leaf must "

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from safetrain._support import count_examples, difference, empty_error, type_name
+from safetrain._support import count_examples, difference, empty_error, to_numpy, type_name
 from safetrain.errors import InvalidArgumentError
 
 
@@ -19,7 +19,7 @@ def fixed_batches(pieces: Iterable[Any], size: int) -> Iterator[tuple[Any, int]]
         if leaves and all(getattr(leaf, "shape", ())[:1] == (0,) for leaf in leaves):
             continue
         length, start = count_examples(piece, "data"), 0
-        leaves = [np.asarray(leaf) for leaf in leaves]
+        leaves = [to_numpy(leaf) for leaf in leaves]
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(piece)]
         rows = {
             f"a row of data{p}": type_name(x[0, ...]) for p, x in zip(paths, leaves, strict=True)

@@ -8,7 +8,7 @@ import jax
 
 from safetrain._nnx.form import Form, Leaf, take_apart
 from safetrain._nnx.optional import nnx
-from safetrain._support import difference, is_array, type_name
+from safetrain._support import difference, is_array, refuse_masked, type_name
 from safetrain.errors import InvalidArgumentError
 
 Name = tuple[str, ...]
@@ -46,6 +46,8 @@ class Template:
 def split(variables: Any) -> tuple[Template, Named]:
     form, leaves = take_apart(variables)
     named = {name: leaf.value for name, leaf in _by_name(leaves).items()}
+    for name, value in named.items():
+        refuse_masked(value, "/".join(("variables", *name)))
     integers = {name: value for name, value in named.items() if isinstance(value, int)}
     weights = {name: value for name, value in named.items() if name not in integers}
     return Template(form, tuple(named), integers), weights

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from safetrain._inference.template import Name, Named, types_of
-from safetrain._support import is_array, type_name
+from safetrain._support import is_array, to_numpy, type_name
 
 Arguments = tuple[jax.Array, ...]
 
@@ -39,7 +39,7 @@ class Packing:
             if id(leaves[i]) not in placed:
                 placed[id(leaves[i])] = self._place(leaves[i], i)
         packs = [
-            self._place(np.stack([np.asarray(leaves[i]) for i in pack]), pack[0])
+            self._place(np.stack([to_numpy(leaves[i]) for i in pack]), pack[0])
             for pack in self._packs
         ]
         zero = [jax.device_put(np.uint32(0))] if packs else []
@@ -53,7 +53,7 @@ class Packing:
         elif not isinstance(leaf, jax.Array):
             leaf = np.array(leaf)  # On the CPU, JAX would otherwise share the caller's memory.
         elif (sharding is None and leaf.committed) or jax.typeof(leaf).weak_type:
-            leaf = jax.device_get(leaf)
+            leaf = jax.device_get(leaf.copy())  # The copy keeps what is fetched, and is dropped.
         return jax.device_put(leaf, sharding)
 
     def copies(self, arguments: Arguments, names: list[Name]) -> Named:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from safetrain._support import count_examples
+from safetrain._support import count_examples, to_numpy
 from safetrain._training.chunks import Chunk, Grouping, ShortSteps, check_dtype
 from safetrain._training.digests import of_data
 from safetrain._training.rows import Rows
@@ -33,7 +33,7 @@ class Arrays:
     ) -> None:
         self.examples = count_examples(data, name)
         leaves, self._structure = jax.tree.flatten(data)
-        self._leaves = [x if isinstance(x, np.ndarray) else np.asarray(x) for x in leaves]
+        self._leaves = [x if isinstance(x, np.ndarray) else to_numpy(x) for x in leaves]
         for leaf in self._leaves:
             check_dtype(leaf, name)
         self._batch = min(batch_size or self.examples, self.examples)

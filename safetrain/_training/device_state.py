@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from safetrain._support import check_count
+from safetrain._support import check_count, refuse_masked
 from safetrain._training.model import Name, Numbered, named_leaves, type_difference
 from safetrain._training.objective import Carry, Objective
 from safetrain._training.placement import Placement, in_device_memory, put, with_type_of
@@ -61,17 +61,12 @@ class DeviceState:
 
     def _first_state(self, objective: Objective, trainable: list[Any]) -> Any:
         trainable, optimizer = list(map(in_device_memory, trainable)), objective.optimizer
-        placement, state = self._placement, optimizer.init(trainable)
-        has_large = any(_is_large(leaf) for leaf in jax.tree.leaves(state))
-        own = optimizer.filled_by_init(trainable, state) if has_large else set()
-        leaves, tree = jax.tree.flatten(optimizer.examine(trainable, state))
-        # Any other leaf may be an array that the caller keeps, such as an anchor or an injected
-        # rate. They are copied one at a time, so that the state is never held twice.
-        is_own = [id(leaf) in own for leaf in leaves]
-        del state
+        leaves, tree = jax.tree.flatten(optimizer.examine(trainable, optimizer.init(trainable)))
+        # Any leaf may be an array that the caller keeps, such as an anchor or a saved momentum.
+        # They are copied one at a time, so that the state is never held twice.
         for i in range(len(leaves)):
-            leaves[i] = (placement.borrow if is_own[i] else placement.copy_in)(leaves[i])
-            if _is_large(leaves[i]):
+            leaves[i] = self._placement.copy_in(leaves[i])
+            if leaves[i].nbytes > _LARGE_BYTES:
                 leaves[i].block_until_ready()
         return tree.unflatten(leaves)
 
@@ -81,6 +76,8 @@ class DeviceState:
                 f"opt_state does not fit tx and params: {problem}. Pass the state of the same "
                 "optimizer for the same model, or leave it out."
             )
+        for name, leaf in given.items():
+            refuse_masked(leaf, "/".join(name))
         self.load(given)
 
     def thaw(self, numbers: Iterable[int]) -> None:
@@ -127,7 +124,3 @@ class DeviceState:
             if array is not None and not array.is_deleted():
                 array.delete()
         self.frozen.clear()
-
-
-def _is_large(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.nbytes > _LARGE_BYTES

@@ -9,7 +9,7 @@ import numpy as np
 from safetrain._nnx.cycles import freeing_cycles
 from safetrain._nnx.form import Form, Leaf, Path, plain_path, take_apart
 from safetrain._nnx.optional import nnx
-from safetrain._support import difference, type_name
+from safetrain._support import difference, refuse_masked, type_name
 from safetrain._training.placement import is_key
 from safetrain._training.selection import trained_leaves
 from safetrain.errors import InvalidArgumentError
@@ -109,7 +109,10 @@ def split_model(params: Any, model_state: Any, wrt: Any) -> tuple[Model, Numbere
     """The model, and the caller's own arrays."""
     form, leaves = take_apart(params)
     arrays = [*(leaf.value for leaf in leaves), *jax.tree.leaves(model_state)]
-    return Model(params, model_state, wrt, form, leaves), dict(enumerate(arrays))
+    model = Model(params, model_state, wrt, form, leaves)
+    for name, array in zip(model.names, arrays, strict=True):
+        refuse_masked(array, "/".join(name))
+    return model, dict(enumerate(arrays))
 
 
 def distinct_names(paths: Iterable[Path]) -> list[Name]:

@@ -1,7 +1,8 @@
 """The user's optimizer, as a pure function of a list of trained arrays."""
 
-import collections
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +11,15 @@ import jax.numpy as jnp
 import optax
 
 from safetrain._jax.jaxprs import all_equations
-from safetrain._training.carried import all_finite, like
+from safetrain._training.carried import all_finite, in_space, like
 from safetrain._training.loss import ascent, traced_once
+from safetrain._training.selection import is_inexact
 from safetrain.errors import InvalidArgumentError
 
 # Optimizers do not declare the keywords that they need, and some refuse any others. So all are
-# offered first, less those that an error names, and then the sets that Optax's own optimizers take.
-_OFFERS = (
-    ("value", "grad", "value_fn", "obj_fn", "grad_fn"),
-    ("value", "grad", "value_fn"),
-    ("obj_fn",),
-    ("grad_fn",),
-    ("value",),
-    (),
-)
+# offered, and those that are refused are withdrawn.
+_FUNCTIONS = ("value_fn", "obj_fn", "grad_fn")
+_KEYWORDS = ("value", "grad", *_FUNCTIONS)
 
 ValueFn = Callable[[list[Any]], Any]
 
@@ -49,30 +45,10 @@ class Optimizer:
         except Exception:
             return None
 
-    def filled_by_init(self, trainable: list[Any], state: Any) -> set[int]:
-        """The ids of the arrays in `state` that `init` makes anew for one place, such as zeros."""
-        trace, leaves = self.trace_init(trainable), jax.tree.leaves(state)
-        if trace is None or len(trace.jaxpr.outvars) != len(leaves):
-            return set()
-        fills = {
-            id(eqn.outvars[0])
-            for eqn in trace.jaxpr.eqns
-            if eqn.primitive.name == "broadcast_in_dim"
-            and not eqn.invars[0].aval.shape
-            and eqn.outvars[0].aval.shape
-        }
-        uses = collections.Counter(map(id, leaves))
-        return {
-            id(leaf)
-            for leaf, var in zip(leaves, trace.jaxpr.outvars, strict=True)
-            if id(var) in fills and uses[id(leaf)] == 1 and not jax.typeof(leaf).weak_type
-        }
-
     def examine(self, trainable: list[Any], state: Any) -> Any:
         """Find the keywords that it takes. Returns `state` in the form that it has after a step."""
-        loss, errors, offers = jax.ShapeDtypeStruct((), jnp.result_type(float)), [], list(_OFFERS)
-        while offers:
-            self._keywords = offers.pop(0)
+        loss, self._keywords = jax.ShapeDtypeStruct((), jnp.result_type(float)), _KEYWORDS
+        while True:
             self._loss_calls: list[None] = []
             update = functools.partial(_update, self._tx, self._tree, self._keywords)
             stand_in = functools.partial(_stand_in_loss, self._loss_calls)
@@ -80,22 +56,17 @@ class Optimizer:
             try:
                 arguments = trainable, loss, state, trainable
                 self.trace, (_, after) = _trace_on_leaves(self._on_stand_in, *arguments)
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+                raise InvalidArgumentError(
+                    "tx cannot be compiled: a schedule or mask in it needs concrete values. Write "
+                    "it with jnp.where, or use a built-in schedule."
+                ) from error
             except Exception as error:
-                errors.append(error)
-                if refused := _refused(error, self._keywords):
-                    offers.insert(0, tuple(n for n in self._keywords if n not in refused))
+                if not (refused := _refused(error, self._keywords)):
+                    raise
+                self._keywords = tuple(name for name in self._keywords if name not in refused)
             else:
-                errors.clear()
                 return _in_form_of(after, state)
-        # An optimizer that refuses a keyword says less about the real fault than one that ran.
-        errors.sort(key=lambda error: "keyword" in str(error))
-        del errors[1:]
-        if isinstance(errors[0], jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-            raise InvalidArgumentError(
-                "tx cannot be compiled: a schedule or mask in it needs concrete values. Write it "
-                "with jnp.where, or use a built-in schedule."
-            ) from errors.pop()
-        raise errors.pop()
 
     def step(
         self, grads: list[Any], loss: Any, state: Any, trainable: list[Any], value_fn: ValueFn
@@ -124,7 +95,8 @@ class Optimizer:
             nans = [jnp.full_like(x, jnp.nan) for x in trainable]
             after = self._on_stand_in(nans, jnp.zeros((), float), state, trainable)
             pairs = zip(jax.tree.leaves((trainable, state)), jax.tree.leaves(after), strict=True)
-            return jnp.array([all_finite(new) | ~all_finite(old) for old, new in pairs]).all()
+            floats = [(in_space(old), in_space(new)) for old, new in pairs if is_inexact(old)]
+            return all_finite([jnp.where(jnp.isfinite(old), new, 0) for old, new in floats])
 
         with jax.debug_nans(False):
             return bool(traced_once(stays_finite, "tx")(trainable, state))
@@ -178,9 +150,19 @@ def _stand_in_loss(calls: list[None], trainable: list[Any]) -> Any:
     return jnp.asarray(sum(jnp.abs(x).astype(float).sum() for x in trainable))
 
 
-def _refused(error: Exception, keywords: tuple[str, ...]) -> list[str]:
-    text = str(error) if isinstance(error, TypeError) else ""
-    return [name for name in keywords if "unexpected" in text.lower() and repr(name) in text]
+def _refused(error: Exception, offered: tuple[str, ...]) -> set[str]:
+    """The keywords that `error` is a refusal of. For a fault in the optimizer, there are none."""
+    if not isinstance(error, TypeError | ValueError | AssertionError):
+        return set()
+    text = str(error).partition("Did you mean")[0]  # Python goes on to name one that is taken.
+    refused = {name for name in offered if repr(name) in text}
+    if "<class 'function'>" in text:  # JAX's complaint, if the update is itself jitted.
+        refused.update(set(offered).intersection(_FUNCTIONS))
+    # A function that has a parameter of that name wants it, and would act otherwise without it.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if not frame.f_globals.get("__name__", "").startswith(("jax.", "safetrain.")):
+            refused.difference_update(inspect.getargs(frame.f_code).args)
+    return refused
 
 
 def _in_form_of(after: Any, state: Any) -> Any:

@@ -11,7 +11,7 @@ from safetrain._training.carried import all_finite
 from safetrain._training.device_state import DeviceState
 from safetrain._training.history import Progress
 from safetrain._training.model import Model, Name, Numbered, named_leaves
-from safetrain._training.placement import Placement, host_copy, to_host, with_type_of
+from safetrain._training.placement import Placement, host_copy, host_view, to_host, with_type_of
 from safetrain._training.result import FitResult
 
 HostArrays = dict[Name, np.ndarray]
@@ -33,9 +33,15 @@ class Outcome:
         self._model, self._initial, self._state, self._placement = model, initial, state, placement
 
     def has_overflowed(self) -> bool:
-        """Parameters that held an infinity from the start, as a mask does, do not count."""
-        first = [self._initial[i] for i in self._model.trained]
-        return not _all_finite(self._state.carry.trainable) and bool(_all_finite(first))
+        """Whether a trained element is not finite, unless it began so, as a mask's -inf does."""
+        trained = self._state.carry.trainable
+        if _all_finite(trained):
+            return False
+        for i, array in self._model.numbered(trained).items():
+            now, first = host_view(array), host_view(self._initial[i])
+            if not (np.isfinite(now) | (now == first) | np.isnan(first)).all():
+                return True
+        return False
 
     def snapshot(self, with_opt_state: bool, known: HostArrays | None = None) -> HostArrays:
         """Host copies of all that changes. Those that are `known` are not made again."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from safetrain._optimizers.initial_state import replicate
+from safetrain._support import to_numpy
 from safetrain.errors import InvalidArgumentError
 
 
@@ -75,7 +76,7 @@ class Placement:
             return tree
 
         def split(leaf: Any) -> jax.Array:
-            leaf, even = np.asarray(leaf), leaf.shape[2] % self.batch_shards == 0
+            leaf, even = to_numpy(leaf), leaf.shape[2] % self.batch_shards == 0
             spec = jax.P(None, None, self._batch_axes) if even else jax.P()
             sharding = NamedSharding(mesh, spec)
             return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
@@ -105,7 +106,7 @@ def place(leaf: Any, sharding: Any) -> jax.Array:
     local = sharding is None or sharding.is_fully_addressable
     if isinstance(leaf, jax.Array) and (local or not leaf.is_fully_addressable):
         return jax.device_put(leaf, sharding)
-    host = np.asarray(leaf)
+    host = to_numpy(leaf)
     if local:
         return jax.device_put(host, sharding)
     return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
@@ -156,13 +157,11 @@ def host_view(leaf: Any) -> np.ndarray:
     """Like `host_copy`, but it shares the memory of an array that is on the CPU."""
     if is_key(leaf):
         leaf = jax.random.key_data(leaf)
-    if isinstance(leaf, jax.Array):
-        if not leaf.is_fully_addressable:
-            whole = NamedSharding(leaf.sharding.mesh, jax.P())  # type: ignore[attr-defined]
-            leaf = replicate(leaf, whole).addressable_data(0)
-        elif not _is_on_cpu(leaf) or not leaf.is_fully_replicated:
-            leaf = leaf.copy()  # An array would keep what NumPy fetched, for as long as it lives.
-    return np.asarray(leaf)
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        whole = NamedSharding(leaf.sharding.mesh, jax.P())  # type: ignore[attr-defined]
+        leaf = replicate(leaf, whole).addressable_data(0)
+    is_on_host = isinstance(leaf, jax.Array) and _is_on_cpu(leaf) and leaf.is_fully_replicated
+    return np.asarray(leaf) if is_on_host else to_numpy(leaf)
 
 
 def with_type_of(like: Any, data: Any) -> Any:

@@ -9,6 +9,12 @@ _rng = np.random.default_rng(0)
 X = _rng.normal(size=(22, 4)).astype("f")
 Y = (X @ _rng.normal(size=(4, 4))).astype("f")
 DATA = X, Y
+ONES = np.ones(8, "f")
+
+
+def distance(w, batch):
+    """The loss of the smallest model: one number."""
+    return ((w - batch) ** 2).mean()
 
 
 def start():
