@@ -10,12 +10,16 @@ import numpy as np
 
 from safetrain._support import count_examples, to_numpy
 from safetrain._training.chunks import Chunk, Grouping, ShortSteps, check_dtype
-from safetrain._training.digests import of_data
+from safetrain._training.digests import Digest, of_sample
 from safetrain._training.rows import Rows
+from safetrain.errors import InvalidArgumentError
 
 # From 512 KiB on, with the batch, XLA's CPU back end splits each gather between threads. Waking
 # them takes longer than a small step does.
 _TABLE_BYTES = 480 << 10
+# Larger data is read for its digest only if the run will read all of it anyway. Sliding windows
+# over a memory map can make terabytes.
+_ALWAYS_READ_BYTES = 1 << 32
 
 
 class Arrays:
@@ -23,33 +27,57 @@ class Arrays:
 
     Args:
         seed: Determines each epoch's order. With None, the rows keep theirs.
+        drop_last: Leave out the last rows of that order, if they do not fill a batch.
 
     Attributes:
         steps: In one epoch.
     """
 
     def __init__(
-        self, data: Any, name: str, batch_size: int | None, accumulate: int, seed: int | None
+        self,
+        data: Any,
+        name: str,
+        batch_size: int | None,
+        accumulate: int,
+        seed: int | None,
+        drop_last: bool = False,
     ) -> None:
         self.examples = count_examples(data, name)
         leaves, self._structure = jax.tree.flatten(data)
         self._leaves = [x if isinstance(x, np.ndarray) else to_numpy(x) for x in leaves]
         for leaf in self._leaves:
             check_dtype(leaf, name)
-        self._batch = min(batch_size or self.examples, self.examples)
-        self._window = min(self._batch * accumulate, self.examples)
-        self.steps = math.ceil(self.examples / self._window)
-        self._short = self.examples % self._window
+        dropped = self.examples % batch_size if drop_last and batch_size else 0
+        self._visited = self.examples - dropped
+        if not self._visited:
+            raise InvalidArgumentError(
+                f"drop_last leaves nothing of {name}, which has {self.examples} examples. Pass a "
+                f"batch_size of at most that, in place of {batch_size}."
+            )
+        self._batch = min(batch_size or self._visited, self._visited)
+        self._window = min(self._batch * accumulate, self._visited)
+        self.steps = math.ceil(self._visited / self._window)
+        self._short = self._visited % self._window
         self._row_bytes = sum(x.nbytes for x in self._leaves) // self.examples
-        self._cut = batch_size, accumulate
+        self._cut = batch_size, accumulate, seed, drop_last
         self._seed, self._epoch = seed, -1
         self._readers: list[Rows] = []
 
     def first_batch(self) -> Any:
-        return self._structure.unflatten([np.asarray(x[: self._batch]) for x in self._leaves])
+        return self.sample_batches()[0]
 
-    def digest(self) -> int:
-        return of_data(self._leaves)
+    def sample_batches(self) -> list[Any]:
+        """A batch of each shape."""
+        sizes = filter(None, (self._batch, self._visited % self._batch))
+        return [self._structure.unflatten([np.asarray(x)[:n] for x in self._leaves]) for n in sizes]
+
+    def digest(self, steps: int | None = None) -> Digest:
+        """Of all of the data, for a run of that many `steps`."""
+        is_huge = self._row_bytes * self.examples > _ALWAYS_READ_BYTES
+        if is_huge and steps is not None and steps < self.steps:
+            sample = of_sample(self.sample_batches()), self.examples
+            return Digest.of(sample, "it is over 4 GiB, and the run reads only a part of it")
+        return Digest.of_data(self._leaves)
 
     def chunks(
         self, epoch: int, step: int, count: int, grouping: Grouping, pause: int | None = None
@@ -93,7 +121,7 @@ class Arrays:
 
     @functools.cached_property
     def _row_numbers(self) -> "Arrays":
-        return Arrays(np.arange(self.examples, dtype=np.int32), "data", *self._cut, self._seed)
+        return Arrays(np.arange(self.examples, dtype=np.int32), "data", *self._cut)
 
     def _chunk(self, epoch: int, step: int, steps: int, slots: int, fills: bool) -> Chunk:
         rows, examples = self._read(epoch, step, steps, slots), np.full(steps, self._window)
@@ -114,7 +142,7 @@ class Arrays:
         buffers = [_aligned((slots * window, *x.shape[1:]), x.dtype) for x in self._leaves]
         while done < steps:
             count = min(steps - done, self.steps - step)
-            start, length = done * window, min(count * window, self.examples - step * window)
+            start, length = done * window, min(count * window, self._visited - step * window)
             for reader, buffer in zip(self._readers_for(epoch), buffers, strict=True):
                 reader.read(step * window, buffer[start : start + length])
                 buffer[start + length : start + count * window] = 0

@@ -1,6 +1,7 @@
 """Decide what kind of data `fit` was given."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,13 +16,40 @@ Data = Arrays | Loader
 
 
 def open_data(
-    data: Any, name: str, batch_size: int | None, accumulate: int, seed: int | None
+    data: Any,
+    name: str,
+    batch_size: int | None,
+    accumulate: int = 1,
+    seed: int | None = None,
+    drop_last: bool = False,
 ) -> Data:
     """A list is a list of batches, unless it is a list of arrays and `batch_size` is given."""
     is_columns = batch_size is not None and _is_list_of_arrays(data)
-    if is_loader(data) or (isinstance(data, list) and not is_columns):
-        return Loader(data, name, accumulate)
-    return Arrays(data, name, batch_size, accumulate, seed)
+    if not is_loader(data) and (is_columns or not isinstance(data, list)):
+        return Arrays(data, name, batch_size, accumulate, seed, drop_last)
+    if drop_last:
+        raise InvalidArgumentError(
+            f"drop_last was given, but {name} is an iterable that makes its own batches. Have it "
+            "leave out its short batch, or pass the data as a tuple or dict of arrays."
+        )
+    return Loader(data, name, accumulate)
+
+
+@contextlib.contextmanager
+def refusing_several_sets(validation_data: Any, training: Data) -> Iterator[None]:
+    """Name the likely cause of an error, if `validation_data` is a dict of sets."""
+    try:
+        yield
+    except Exception as error:
+        batch = training.first_batch()
+        fields = batch if isinstance(batch, Mapping) else ()
+        if not isinstance(validation_data, Mapping) or any(x in fields for x in validation_data):
+            raise
+        raise InvalidArgumentError(
+            f"validation_data is a dict with the keys {list(validation_data)}, which the batches "
+            "of data do not have. fit takes one validation set, and reads a dict as the fields of "
+            "its batches. Pass one set in the form of data, and evaluate any other in a callback."
+        ) from error
 
 
 def refuse_ambiguous_list(data: Any, name: str, loss: Callable[[Any], Any]) -> None:

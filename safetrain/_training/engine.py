@@ -22,10 +22,16 @@ from safetrain.errors import InvalidArgumentError
 # temporaries, and groups few, since a dispatch cannot be interrupted.
 _SMALL_MODEL_BYTES = 1 << 22
 _STEPS_IF_SMALL, _STEPS_IF_LARGE = 256, 8
+# A dispatch reports the metrics of each of its steps, and a metric may be a large matrix.
+_REPORTED_NUMBERS = 1 << 18
 
 
 class Engine:
     """Owns a fit's programs, and advances its state.
+
+    Args:
+        ahead: How many dispatches may be waiting on the device.
+        metric_size: How many numbers the metrics of one step have.
 
     Attributes:
         healthy: False once a step was not finite. `state` is then the one before that step, since
@@ -33,7 +39,12 @@ class Engine:
     """
 
     def __init__(
-        self, objective: Objective, placement: Placement, state: DeviceState, ahead: int
+        self,
+        objective: Objective,
+        placement: Placement,
+        state: DeviceState,
+        ahead: int,
+        metric_size: int,
     ) -> None:
         self._objective, self._placement, self._state = objective, placement, state
         self._ahead, self.healthy = ahead, True
@@ -45,6 +56,7 @@ class Engine:
         size = sum(x.nbytes for x in (*state.carried().values(), *state.frozen.values()))
         is_small, stalls = size <= _SMALL_MODEL_BYTES, _control_flow_stalls(carry.step)
         most = _STEPS_IF_SMALL if is_small else _STEPS_IF_LARGE
+        most = max(1, min(most, _REPORTED_NUMBERS // metric_size))
         self.grouping = Grouping(most, stalls, gathers=is_small and placement.mesh is None)
         self._on_nan = OnNan.SELECT if stalls else OnNan.REPLAY if is_small else OnNan.BRANCH
         self._ok = placement.copy_in(np.True_)

@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from safetrain._support import check_count
 from safetrain._training.arrays import Arrays
-from safetrain._training.data import Data, open_data, refuse_ambiguous_list
+from safetrain._training.data import Data, open_data, refuse_ambiguous_list, refusing_several_sets
 from safetrain._training.device_state import DeviceState
 from safetrain._training.engine import Engine
 from safetrain._training.frames import clear_frames
@@ -23,6 +24,7 @@ from safetrain._training.placement import Placement
 from safetrain._training.plan import Plan
 from safetrain._training.result import FitResult
 from safetrain._training.run import Run
+from safetrain._training.stopping import Stopping
 from safetrain.errors import InvalidArgumentError
 
 
@@ -44,6 +46,7 @@ def fit(
     *,
     steps: int | None = None,
     eval_every: int | None = None,
+    drop_last: bool = False,
     seed: int = 0,
     wrt: Any = None,
     weight_fn: Callable[[Any], Any] | None = None,
@@ -53,9 +56,11 @@ def fit(
     validation_data: Any = None,
     patience: int | None = None,
     min_delta: float = 0.0,
+    monitor: str = "val_loss",
+    mode: Literal["min", "max"] | None = None,
     accumulate: int = 1,
-    callback: Callable[[int, dict[str, float], Any], Any] | None = None,
-    on_step: Callable[[int, dict[str, float]], Any] | None = None,
+    callback: Callable[..., Any] | None = None,
+    on_step: Callable[[int, dict[str, Any]], Any] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -71,17 +76,18 @@ def fit(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the batch's mean loss, or `(loss, metrics)` with
-            a dict. It is also given `key` (new on each step), `train` (False in validation) and
-            `state`, if it has parameters with those names.
+            a dict. It is also given `key` (new on each step), `train` (False in validation),
+            `step` (the steps taken so far) and `state`, if it has parameters with those names.
         params: An NNX module, or any pytree, which may hold modules.
         tx: Any Optax optimizer. One that needs `value`, `value_fn` or the like is given it.
         data: A pytree of arrays with one row for each example, or an iterable of batches.
         epochs: The number of passes over `data`, counting those in a checkpoint.
-        batch_size: For arrays; by default all rows are one batch. A short last batch is kept.
+        batch_size: For arrays; by default all rows are one batch.
         shuffle: Whether to visit the rows of arrays in a new order in each epoch.
         steps: In place of `epochs`, the number of optimizer steps, counting those in a checkpoint.
             `data` may be endless, and is repeated if it is not.
         eval_every: Make an entry in the history after every this many steps, not after each epoch.
+        drop_last: Leave out each epoch's short last batch of `data`, and so spare its program.
         seed: Determines the order of the rows, and every `key`.
         wrt: What to train: an NNX filter, or a tree of bools that is a prefix of `params`. The
             other arrays are frozen: the result shares them with `params`.
@@ -92,14 +98,17 @@ def fit(
         opt_state: The optimizer's state to start from, such as an earlier result's.
         keep_opt_state: Return the optimizer's state too.
         validation_data: Like `data`; evaluated for each entry in the history.
-        patience: Stop after this many entries without a better validation loss, and return the
+        patience: Stop after this many entries without a better value of `monitor`, and return the
             parameters of the best.
-        min_delta: By how much the validation loss must fall to count as better.
+        min_delta: By how much that value must change to count as better.
+        monitor: The name in the history that `patience` watches, such as "val_acc".
+        mode: "max" if higher is better, and "min" if lower is. It may be left out for a loss.
         accumulate: How many batches' gradients make one optimizer step.
-        callback: `callback(index, metrics, params)`, after each entry. Return True to stop.
+        callback: `callback(index, metrics, params)`, after each entry. Return True to stop. It is
+            also given `model_state` and `opt_state`, if it has parameters with those names.
         on_step: `on_step(step, metrics)`, for each step in order, counting from 1. It runs a
             little behind the device, which does not wait for it.
-        checkpoint_dir: Save here after each entry, and resume from here if there is a checkpoint.
+        checkpoint_dir: Save here after each entry and on Ctrl-C, and resume from here.
         checkpoint_every: Also save after every this many steps.
         mesh: Split each batch over this mesh. Sharded parameters stay sharded. With several
             processes, each makes the same call with the same data.
@@ -110,7 +119,8 @@ def fit(
 
     Raises:
         NonFiniteLossError: The loss or its gradient became NaN or infinite.
-        CheckpointError: `checkpoint_dir` belongs to another run, or cannot be used.
+        CheckpointError: `checkpoint_dir` cannot be used, belongs to another run, or holds a
+            finished run that cannot be proved to be this call's.
 
     Examples:
         >>> import numpy as np, safetrain
@@ -126,23 +136,24 @@ def fit(
         check_count("batch_size", batch_size)
     if weight_fn is not None and not callable(weight_fn):
         raise InvalidArgumentError("weight_fn must be a function of (batch).")
-    _check_needs("patience", patience, "validation_data", validation_data)
+    if monitor == "val_loss":
+        _check_needs("patience", patience, "validation_data", validation_data)
     _check_needs("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
     plan = Plan(
         epochs=None if steps is not None and epochs is _ONE else epochs,
         steps=steps,
         eval_every=eval_every,
         checkpoint_every=checkpoint_every,
-        patience=patience,
-        min_delta=min_delta,
+        stopping=Stopping.of(patience, min_delta, monitor, mode),
         callback=callback,
         on_step=on_step,
         keep_opt_state=keep_opt_state,
     )
-    training = open_data(data, "data", batch_size, accumulate, seed if shuffle else None)
+    training = open_data(data, "data", batch_size, accumulate, seed if shuffle else None, drop_last)
     validation = None
     if validation_data is not None:
-        validation = open_data(validation_data, "validation_data", batch_size, 1, None)
+        with refusing_several_sets(validation_data, training):
+            validation = open_data(validation_data, "validation_data", batch_size)
     _check_data(training, validation, batch_size, plan)
     model, arrays = split_model(params, model_state, wrt)
     placement = Placement(arrays, mesh, batch_axis)
@@ -161,35 +172,51 @@ def fit(
             loss = functools.partial(objective.loss_of, state.carry, state.frozen)
             refuse_ambiguous_list(data, "data", loss)
             refuse_ambiguous_list(validation_data, "validation_data", loss)
-        engine = Engine(objective, placement, state, prefetch)
+        with placement.active():
+            shapes = objective.trace(
+                state.carry, state.frozen, training.first_batch(), train=True
+            ).metrics
+            size = sum(map(math.prod, shapes.values()))
+            if validation is not None:
+                with refusing_several_sets(validation_data, training):
+                    trace = objective.trace(
+                        state.carry, state.frozen, validation.first_batch(), train=False
+                    )
+                shapes |= {f"val_{name}": shape for name, shape in trace.metrics.items()}
+        if plan.stopping is not None:
+            plan.stopping.check_monitor(shapes)
+        engine = Engine(objective, placement, state, prefetch, size)
         stack.callback(engine.release)
-        checkpoints = None
+        run = Run(
+            plan=plan,
+            state=state,
+            engine=engine,
+            outcome=Outcome(model, arrays, state, placement),
+            data=training,
+            validation=validation,
+        )
         if checkpoint_dir is not None:
             # Imported here, because Orbax takes most of a second.
-            from safetrain._training.checkpoints.resuming import Checkpoints, digests_of
+            from safetrain._training.checkpoints import identity, resuming, saving
 
             settings = {
                 "seed": int(seed),
                 "shuffle": bool(shuffle),
                 "batch_size": batch_size and int(batch_size),
+                "drop_last": bool(drop_last),
                 "accumulate": int(accumulate),
                 "eval_every": eval_every and int(eval_every),
                 "validation": validation is not None,
                 "early stopping": patience is not None,
+                "monitor": monitor,
+                "mode": mode or "min",
             }
             with placement.active():
-                digests = digests_of(objective, state, training, validation, opt_state is not None)
-            digests["min_delta"] = float(min_delta) if patience else None
-            checkpoints = Checkpoints(checkpoint_dir, model, arrays, state, settings, digests)
-            stack.callback(checkpoints.directory.wait)
-        run = Run(
-            plan=plan,
-            engine=engine,
-            outcome=Outcome(model, arrays, state, placement),
-            data=training,
-            validation=validation,
-            checkpoints=checkpoints,
-        )
+                call = identity.identify(objective, state, training, validation, plan, settings)
+            run.checkpoints = saving.Checkpoints(checkpoint_dir, model, arrays, state, call)
+            stack.callback(run.checkpoints.directory.close)
+            run.checkpoints.directory.claim()
+            resuming.resume(run, run.checkpoints)
         run.train(progress)
         return run.result(to_host)
 

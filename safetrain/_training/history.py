@@ -1,19 +1,31 @@
-"""How far a fit has come. All plain Python, so that a checkpoint can hold it as JSON."""
+"""How far a fit has come. A checkpoint holds it as JSON."""
 
 import copy
 import dataclasses
+import json
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+Value = float | np.ndarray
+"""The value of a metric: a number, or for a metric such as a confusion matrix, an array."""
+
+Entry = dict[str, Value]
+History = dict[str, list[Any]]
+
+
+def by_step(values: np.ndarray) -> list[Value]:
+    """The values of one metric in a report."""
+    return values.tolist() if values.ndim == 1 else list(values.astype(np.float64))
+
 
 @dataclasses.dataclass
 class Means:
     """Weighted running means, in double precision. `examples` is the total weight."""
 
-    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    sums: Entry = dataclasses.field(default_factory=dict)
     examples: float = 0
 
     def add(self, metrics: dict[str, np.ndarray], weights: np.ndarray) -> None:
@@ -21,13 +33,13 @@ class Means:
         factors = weights.tolist()
         for name, values in metrics.items():
             total = self.sums.get(name, 0.0)
-            for value, factor in zip(values.tolist(), factors, strict=True):
-                total += value * factor
+            for value, factor in zip(by_step(values), factors, strict=True):
+                total = total + value * factor
             self.sums[name] = total
         for factor in factors:
             self.examples += factor
 
-    def result(self, prefix: str = "") -> dict[str, float]:
+    def result(self, prefix: str = "") -> Entry:
         names = sorted(self.sums, key=lambda name: name != "loss")
         return {prefix + name: self.sums[name] / (self.examples or math.nan) for name in names}
 
@@ -46,27 +58,58 @@ class Progress:
     Attributes:
         epoch: The number of finished passes over the data.
         current: The means since the last entry of `history`.
-        best_epoch: The index in `history` of the best validation loss.
+        is_entry_due: `current` is complete, and has yet to be evaluated and entered.
+        best_epoch: The index in `history` of the best value of the metric that `patience` watches.
+        best_step: The steps that had been taken at that entry.
+        patience_from: The index in `history` from which entries count for `patience`.
         tail: The entry for `current`, if the run ended between two entries. It is kept apart, so
             that a longer run can go on as if there had been no end.
-        stopped: If the callback stopped the run, the `epochs` and `steps` that it was to have.
-        position: The loader's own account of where it is.
+        length: The `epochs` and `steps` of the call that came this far.
+        stopped: That `length`, if the callback stopped the run.
+        position: The loader's own account of where it was in the current pass.
+        position_step: The step of the pass at which it gave that account. It may be earlier.
+        loader_from: The epoch from which on the run has had this loader.
+        first_pass_end: The digest of the batches of the last step of its first pass.
+        last_batch: The digest of the batches of the last step.
     """
 
     epoch: int = 0
     step_in_epoch: int = 0
     steps: int = 0
     current: Means = dataclasses.field(default_factory=Means)
-    history: dict[str, list[float]] = dataclasses.field(default_factory=lambda: {"loss": []})
+    is_entry_due: bool = False
+    history: History = dataclasses.field(default_factory=lambda: {"loss": []})
     best_epoch: int | None = None
-    tail: dict[str, float] | None = None
+    best_step: int | None = None
+    patience_from: int = 0
+    tail: Entry | None = None
     tail_is_best: bool = False
+    length: list[int | None] | None = None
     stopped: list[int | None] | None = None
     position: str | None = None
+    position_step: int | None = None
+    loader_from: int = 0
+    first_pass_end: int | None = None
+    last_batch: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(dataclasses.asdict(self), default=np.ndarray.tolist))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
-        return cls(**copy.deepcopy({**fields, "current": Means(**fields["current"])}))
+        def value(stored: float | list[Any]) -> Value:
+            return np.array(stored) if isinstance(stored, list) else stored
+
+        def entry(stored: dict[str, Any]) -> Entry:
+            return {name: value(x) for name, x in stored.items()}
+
+        current, tail = fields["current"], fields.get("tail")
+        converted: dict[str, Any] = {
+            "current": Means(entry(current["sums"]), current["examples"]),
+            "history": {name: list(map(value, x)) for name, x in fields["history"].items()},
+            "tail": tail and entry(tail),
+        }
+        return cls(**fields | converted)
 
     @property
     def entries(self) -> int:
@@ -79,11 +122,17 @@ class Progress:
             epochs, self.step_in_epoch = divmod(self.step_in_epoch, in_epoch)
             self.epoch += epochs
 
-    def add_entry(self, metrics: dict[str, float], is_best: bool) -> None:
-        self.best_epoch = self.entries if is_best else self.best_epoch
+    def add_entry(self, metrics: Entry, is_best: bool) -> None:
+        if is_best:
+            self.best_epoch, self.best_step = self.entries, self.steps
         for name, value in metrics.items():
             self.history.setdefault(name, []).append(value)
-        self.current, self.tail, self.tail_is_best = Means(), None, False
+        self.current, self.is_entry_due = Means(), False
+        self.tail, self.tail_is_best = None, False
+
+    def forget_best(self) -> None:
+        """From now on, entries are compared only with each other."""
+        self.best_epoch, self.tail_is_best, self.patience_from = None, False, self.entries
 
     def with_tail(self) -> "Progress":
         """As the user sees it."""
@@ -93,14 +142,10 @@ class Progress:
         whole.add_entry(self.tail, self.tail_is_best)
         return whole
 
-    def improves(self, val_loss: float, min_delta: float) -> bool:
-        best = math.inf if self.best_epoch is None else self.history["val_loss"][self.best_epoch]
-        return val_loss < best - min_delta
+    def lacks_entry(self) -> bool:
+        """Whether it has steps that neither the history nor the tail covers."""
+        return bool(self.current.sums) and self.tail is None
 
     def is_at_best(self) -> bool:
         """Whether no step has been taken since the best entry."""
         return self.best_epoch == self.entries - 1 and not self.current.sums
-
-    def out_of_patience(self, patience: int | None) -> bool:
-        since_best = self.entries - (0 if self.best_epoch is None else self.best_epoch + 1)
-        return patience is not None and since_best >= max(patience, 1)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import itertools
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +13,11 @@ import numpy as np
 
 from safetrain._support import count_examples, empty_error
 from safetrain._training.chunks import Chunk, check_dtype
-from safetrain._training.digests import of_data
+from safetrain._training.digests import Digest, of_sample
 from safetrain.errors import InvalidArgumentError
+
+# The loaders that a fit has read in this process, by their ids.
+_read_before: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Loader:
@@ -21,86 +25,122 @@ class Loader:
 
     Attributes:
         steps: In one pass, if the loader has a length. Only a guess, for the progress bar.
+        is_list: It is a plain list, so all of it can be seen, and every pass is the same.
         is_one_shot: It is an iterator, and has one pass.
-        ended: The last call of `chunks` met the end of a pass.
-        opened_at: Its `position` when it was given to us.
+        was_read: By an earlier fit, so it may no longer be as it was built.
+        may_rewind_early: It may finish its pass, and report the start of the next one, while the
+            batches of a short last step are collected.
+        ended: `chunks` met the end of a pass. Whoever acts on that clears it.
     """
-
-    examples = None
 
     def __init__(self, data: Any, name: str, accumulate: int) -> None:
         self._data, self._name, self._accumulate = data, name, accumulate
-        self.is_one_shot, self.ended = isinstance(data, Iterator), False
+        self.is_list, self.is_one_shot = type(data) is list, isinstance(data, Iterator)
+        self.was_read, self.ended = _read_before.get(id(data)) is data, False
+        self.may_rewind_early = accumulate > 1 and _saves_position(data) and not self.is_one_shot
         self._ranks: Any = None
+        self._exhausted = False
         self.steps: int | None = None
         with contextlib.suppress(TypeError):
             self.steps = math.ceil(len(data) / accumulate)
-        self._iterator: Iterator[Any] | None = iter(data)
-        self._step, self._exhausted, self.opened_at = 0, False, self.position()
+        with contextlib.suppress(TypeError):  # Not every type has weak references.
+            _read_before[id(data)] = data
+        self._iterator: Iterator[Any] | None = None
+        self._begin_pass()
         self._peeked = self._take(1)  # So that empty data is refused before any training.
         if not self._peeked:
             raise empty_error(name)
 
     def first_batch(self) -> Any:
-        """Until the first call of `chunks` or `seek`."""
+        """Until it is read."""
         return self._peeked[0]
 
-    def digest(self) -> int:
+    def sample_batches(self) -> list[Any]:
+        """Of a list, a batch of each shape. Any other loader shows only its first."""
+        batches = self._data if self.is_list else self._peeked
+        by_shape = {tuple(map(np.shape, jax.tree.leaves(batch))): batch for batch in batches}
+        return list(map(self._checked, by_shape.values()))
+
+    def digest(self, steps: int | None = None) -> Digest:
         """Of all of a list. Any other loader shows only its first batch and its length."""
-        if type(self._data) is list:
-            return of_data(jax.tree.leaves(self._data))
+        if self.is_list:
+            return Digest.of_data(jax.tree.leaves(self._data))
         length = [] if self.steps is None or self.is_one_shot else [np.array([self.steps])]
-        return of_data(jax.tree.leaves((self._peeked, length)))
+        return Digest(of_sample((self._peeked, length)), "it is a loader")
 
-    def position(self) -> str | None:
-        """Where it is, as a Python literal, if it can say so as Grain's iterators do."""
-        holder: Any = next((x for x in (self._data, self._iterator) if _saves_position(x)), None)
-        if holder is None:
-            return None
-        leaves, tree = jax.tree.flatten(holder.get_state())
-        text = repr(tree.unflatten([x.item() if isinstance(x, np.generic) else x for x in leaves]))
-        try:
-            ast.literal_eval(text)
-        except (SyntaxError, ValueError):  # Skipping batches leads to the same place.
-            return None
-        return text
+    def bookmark(self, step: int) -> tuple[str | None, int]:
+        """The latest position that is known at or before that step of the pass, and its step.
 
-    def seek(self, position: str, step: int) -> bool:
-        """Go to `position`, which is that step of a pass, if the loader can."""
-        if _saves_position(self._data):
+        A position is a Python literal, from a loader that can give one as Grain's iterators do.
+        """
+        if self._step == step and not self._peeked and not self._exhausted:
+            self._bookmark = _position(self._data) or _position(self._iterator), step
+        return self._bookmark
+
+    def seek(self, position: str | None, passes: int, step: int) -> bool:
+        """Go to `position`, which is that step after so many `passes`, if the loader can."""
+        if position is not None and _saves_position(self._data):
+            self._end_pass()  # First, since a generator may change the loader as it is closed.
             self._data.set_state(ast.literal_eval(position))
-            self._iterator = iter(self._data)
-        elif _saves_position(iterator := iter(self._data)):
-            iterator.set_state(ast.literal_eval(position))  # type: ignore[attr-defined]
-            self._iterator = iterator
+            if step:
+                self._begin_pass()
+        elif _saves_position(self._iterator) and (position is not None or not step):
+            for _ in range(passes):
+                self.skip_pass()
+            if position is None:
+                return True
+            iterator: Any = self._begin_pass() if self._iterator is None else self._iterator
+            iterator.set_state(ast.literal_eval(position))
         else:
             return False
-        self._step, self._peeked = step, []
+        self._step, self._peeked, self._bookmark = step, [], (position, step)
         return True
 
-    def chunks(self, step: int, count: int | None) -> Iterator[Chunk]:
-        """The `count` steps from that step of the pass on, or as many as it has left."""
-        if self._iterator is None:
-            self._iterator, self._step = iter(self._data), 0
+    def stand_at(self, step: int) -> None:
+        """Take its next batches to be those of that step of the pass."""
+        self._step, self._bookmark = step, (self._bookmark[0], step)
+
+    def skip_pass(self) -> None:
+        """Have the next pass be a later one. It is read only if that could matter."""
+        iterator = self._begin_pass() if self._iterator is None else self._iterator
+        if not self.is_list and not _saves_position(iterator):
+            while self._take(1):
+                pass
+        self._end_pass()
+
+    def chunks(self, count: int | None) -> Iterator[Chunk]:
+        """The next `count` steps, or as many as the pass has left."""
         self.ended = False
-        while count is None or self._step < step + count:
+        for _ in itertools.count() if count is None else range(count):
+            if self._iterator is None:
+                self._begin_pass()
+            self._step += 1  # Before reading, so that an interrupted step leaves no bookmark.
             window = [self._peeked.pop()] if self._peeked else []
             window += self._take(self._accumulate - len(window))
             if not window:
-                self._iterator, self._exhausted, self.ended = None, False, True
+                self._end_pass(ended=True)
                 return
-            self._step += 1
-            if self._step > step:
-                runs = itertools.groupby(window, lambda x: [y.shape for y in jax.tree.leaves(x)])
-                groups = [jax.tree.map(_stack, *run) for _, run in runs]
-                examples = sum(len(jax.tree.leaves(batch)[0]) for batch in window)
-                yield Chunk(groups, np.array([examples]))
+            runs = itertools.groupby(window, lambda x: [y.shape for y in jax.tree.leaves(x)])
+            groups = [jax.tree.map(_stack, *run) for _, run in runs]
+            examples = sum(len(jax.tree.leaves(batch)[0]) for batch in window)
+            yield Chunk(groups, np.array([examples]))
 
     def one_pass(self) -> Iterator[Chunk]:
-        chunks = self.chunks(0, None)
+        chunks = self.chunks(None)
         if (first := next(chunks, None)) is None:
             raise self.empty_again_error()
         return itertools.chain(iter([first]), chunks)
+
+    def _begin_pass(self) -> Iterator[Any]:
+        self._step, self._bookmark = -1, (_position(self._data), 0)
+        self._iterator = iterator = iter(self._data)
+        self._bookmark = self._bookmark[0] or _position(iterator), 0
+        self._step, self._exhausted = 0, False
+        return iterator
+
+    def _end_pass(self, ended: bool = False) -> None:
+        self.ended, self._step, self._exhausted, self._peeked = ended, 0, False, []
+        self._iterator = None
 
     def empty_again_error(self) -> InvalidArgumentError:
         return InvalidArgumentError(
@@ -139,6 +179,18 @@ class Loader:
 
 def _saves_position(loader: Any) -> bool:
     return hasattr(loader, "get_state") and hasattr(loader, "set_state")
+
+
+def _position(loader: Any) -> str | None:
+    if not _saves_position(loader):
+        return None
+    leaves, tree = jax.tree.flatten(loader.get_state())
+    text = repr(tree.unflatten([x.item() if isinstance(x, np.generic) else x for x in leaves]))
+    try:
+        ast.literal_eval(text)
+    except (SyntaxError, ValueError):  # Skipping batches leads to the same place.
+        return None
+    return text
 
 
 def _stack(*arrays: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import PyTreeDef
 
+from safetrain._jax.jaxprs import AnyJaxpr
 from safetrain._training.carried import all_finite, in_space, like, select
-from safetrain._training.loss import Loss, Metrics, traced_once
+from safetrain._training.loss import Loss, traced_once
 from safetrain._training.model import Model, Numbered
 from safetrain._training.optimizer import Optimizer
 from safetrain._training.window import WeightFn, Window, mean_over
@@ -39,8 +40,21 @@ class Carry(NamedTuple):
 class Report(NamedTuple):
     """A step's metrics, and what they are a mean over. None stands for its rows."""
 
-    metrics: Metrics
+    metrics: dict[str, Any]  # On the device, or fetched.
     weight: Any
+
+
+class LossTrace(NamedTuple):
+    """The loss for batches of one shape.
+
+    Attributes:
+        metrics: The shape of each.
+        changes: The numbers of the arrays that it replaces.
+    """
+
+    jaxpr: AnyJaxpr
+    metrics: dict[str, tuple[int, ...]]
+    changes: list[int]
 
 
 class OnNan(enum.Enum):
@@ -116,14 +130,15 @@ class Objective:
             trained = [arrays[i] for i in model.trained]
             self.optimizer.examine(trained, opt_tree.unflatten(carry.opt_state))
         mean = functools.partial(mean_over, window=window, key=key, weight_fn=self._weight_fn)
-        changes, (metrics, grads), weight = mean(self._gradient, arrays)
+        step = self._step(carry)
+        changes, (metrics, grads), weight = mean(functools.partial(self._gradient, step), arrays)
         if thawed := [i for i in changes if i in frozen]:
             raise FrozenArraysChange(thawed)
         loss = metrics["loss"]
 
         def value_fn(trainable: list[Any]) -> Any:
             def value(arrays: Numbered, batch: Any, key: Any) -> Any:
-                loss, (changes, _) = self.loss.call(arrays, batch, key)
+                loss, (changes, _) = self.loss.call(step, arrays, batch, key)
                 return changes, loss
 
             return mean(value, arrays | model.numbered(trainable))[1]
@@ -152,27 +167,36 @@ class Objective:
         """The report of validation window `index`. Its key is the same in every epoch."""
         key = self._key(carry._replace(step=index), 1)
         arrays = self._arrays(carry, frozen)
-        return Report(*mean_over(self._validate, arrays, window, key, self._weight_fn)[1:])
+        validate = functools.partial(self._validate, self._step(carry))
+        return Report(*mean_over(validate, arrays, window, key, self._weight_fn)[1:])
 
     def loss_of(self, carry: Carry, frozen: Numbered, batch: Any) -> Any:
-        return self.loss.call(self._arrays(carry, frozen), batch, self._key(carry, 0))[0]
+        arrays = self._arrays(carry, frozen)
+        return self.loss.call(self._step(carry), arrays, batch, self._key(carry, 0))[0]
 
-    def trace_gradient(self, carry: Carry, frozen: Numbered, batch: Any) -> Any:
-        """The jaxpr of the loss and its gradient on `batch`."""
+    def trace(self, carry: Carry, frozen: Numbered, batch: Any, train: bool) -> LossTrace:
+        """What is computed from `batch` in training, with the gradient, or else in validation."""
 
-        def gradient(carry: Carry, frozen: Numbered, batch: Any) -> Any:
-            key = self._key(carry, 0)
-            weight = self._weight_fn and self._weight_fn(batch)
-            return self._gradient(self._arrays(carry, frozen), batch, key), weight
+        def of_batch(carry: Carry, frozen: Numbered, batch: Any) -> Any:
+            arguments = self._step(carry), self._arrays(carry, frozen), batch, self._key(carry, 0)
+            changes, values = (self._gradient if train else self._validate)(*arguments)
+            metrics, grads = values if train else (values, None)
+            return changes, metrics, grads, self._weight_fn and self._weight_fn(batch)
 
-        return jax.make_jaxpr(gradient)(carry._replace(opt_state=None), frozen, batch)
+        jaxpr, (changes, metrics, *_) = jax.make_jaxpr(of_batch, return_shape=True)(
+            carry._replace(opt_state=None), frozen, batch
+        )
+        return LossTrace(jaxpr, {name: x.shape for name, x in metrics.items()}, sorted(changes))
+
+    def _step(self, carry: Carry) -> jax.Array | None:
+        return carry.step if "step" in self.loss.extras else None
 
     def _arrays(self, carry: Carry, frozen: Numbered) -> Numbered:
         carried = self.model.numbered(carry.trainable) | carry.rest
         return frozen | {i: in_space(array) for i, array in carried.items()}
 
     def _key(self, carry: Carry, stream: int) -> jax.Array | None:
-        if not self.loss.takes_key:
+        if "key" not in self.loss.extras:
             return None
         key = jax.random.wrap_key_data(carry.key_data)
         return jax.random.fold_in(jax.random.fold_in(key, stream), carry.step)

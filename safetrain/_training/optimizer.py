@@ -19,7 +19,7 @@ from safetrain.errors import InvalidArgumentError
 # Optimizers do not declare the keywords that they need, and some refuse any others. So all are
 # offered, and those that are refused are withdrawn.
 _FUNCTIONS = ("value_fn", "obj_fn", "grad_fn")
-_KEYWORDS = ("value", "grad", *_FUNCTIONS)
+_KEYWORDS: tuple[str, ...] = ("value", "grad", *_FUNCTIONS)
 
 ValueFn = Callable[[list[Any]], Any]
 

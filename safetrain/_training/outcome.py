@@ -9,7 +9,7 @@ import numpy as np
 from safetrain._jax import originals
 from safetrain._training.carried import all_finite
 from safetrain._training.device_state import DeviceState
-from safetrain._training.history import Progress
+from safetrain._training.history import History, Progress
 from safetrain._training.model import Model, Name, Numbered, named_leaves
 from safetrain._training.placement import Placement, host_copy, host_view, to_host, with_type_of
 from safetrain._training.result import FitResult
@@ -49,14 +49,16 @@ class Outcome:
         named = self._state.named(with_opt_state)
         return {name: known[name] if name in known else host_copy(x) for name, x in named.items()}
 
-    def copy_of_params(self) -> Any:
-        """A copy, since the next step consumes the originals."""
-        arrays = self._placement.copy_in(self._state.carried()) | self._state.frozen
-        return self._model.join(self._placement.on_given_mesh(arrays))[0]
+    def copies(self, with_opt_state: bool) -> tuple[Any, Any, Any]:
+        """`params`, `model_state` and `opt_state`. The next step consumes the originals."""
+        state, placement = self._state, self._placement
+        own = state.carried(), state.carry.opt_state if with_opt_state else None
+        (carried, opt_state), frozen = placement.on_given_mesh(
+            (placement.copy_in(own), state.frozen)
+        )
+        return *self._model.join(carried, frozen), opt_state
 
-    def last_good(
-        self, arrays: HostArrays, history: dict[str, list[float]], steps: int
-    ) -> FitResult:
+    def last_good(self, arrays: HostArrays, history: History, steps: int) -> FitResult:
         """What `arrays` lacks is as it was at the start."""
         frozen = {i: self._initial[i] for i in self._state.frozen}
         params, model_state, opt_state = self._on_host(arrays, frozen)

@@ -6,6 +6,7 @@ from typing import Any
 
 from safetrain._support import check_count
 from safetrain._training.history import Progress
+from safetrain._training.stopping import Stopping
 from safetrain.errors import InvalidArgumentError
 
 
@@ -17,8 +18,7 @@ class Plan:
     steps: int | None
     eval_every: int | None
     checkpoint_every: int | None
-    patience: int | None
-    min_delta: float
+    stopping: Stopping | None
     callback: Callable[..., Any] | None
     on_step: Callable[..., Any] | None
     keep_opt_state: bool
@@ -30,9 +30,9 @@ class Plan:
                 "often as it takes."
             )
         check_count(*(("epochs", self.epochs) if self.steps is None else ("steps", self.steps)))
-        for name, least in ("eval_every", 1), ("checkpoint_every", 1), ("patience", 0):
+        for name in "eval_every", "checkpoint_every":
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least)
+                check_count(name, getattr(self, name))
         for name, takes in ("callback", "epoch, metrics, params"), ("on_step", "step, metrics"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise InvalidArgumentError(f"{name} must be a function of ({takes}).")
@@ -49,9 +49,21 @@ class Plan:
             return progress.steps >= self.steps
         return progress.epoch >= (self.epochs or 0)
 
+    def is_longer_than(self, progress: Progress) -> bool:
+        """Than the call that came as far as `progress`. If they cannot be compared, it may be."""
+        pairs = zip(self.length, progress.length or (None, None), strict=True)
+        return not any(now and then and now <= then for now, then in pairs)
+
+    def is_stopped(self, progress: Progress) -> bool:
+        """By the callback."""
+        return progress.stopped == self.length and self.callback is not None
+
+    def is_out_of_patience(self, progress: Progress) -> bool:
+        return self.stopping is not None and self.stopping.gives_up(progress)
+
     def is_finished(self, progress: Progress) -> bool:
-        is_stopped = progress.stopped == self.length and self.callback is not None
-        return self.is_reached(progress) or is_stopped or progress.out_of_patience(self.patience)
+        tests = self.is_reached, self.is_stopped, self.is_out_of_patience
+        return any(test(progress) for test in tests)
 
     def passed_by(self, progress: Progress) -> str | None:
         """In words, if `progress` is beyond the end."""
@@ -72,6 +84,11 @@ class Plan:
         by_epochs = self.steps is None and self.eval_every is None
         count = progress.step_in_epoch if by_epochs else progress.steps
         return self.checkpoint_every and self.checkpoint_every - count % self.checkpoint_every
+
+    def is_save_due(self, progress: Progress) -> bool:
+        return (
+            self.checkpoint_every is not None and self.until_save(progress) == self.checkpoint_every
+        )
 
     def until_end(self, progress: Progress, in_epoch: int | None) -> int | None:
         if self.steps is not None:

@@ -95,7 +95,7 @@ def _while_finite(
         return jax.lax.while_loop(has_more, epoch, (np.uint32(0), state, reports))
 
     outline = full_step.out_tree.unflatten(full_step.jaxpr.outvars)[1]
-    reports = jax.tree.map(lambda _: jnp.zeros(_capacity(groups)), outline)
+    reports = jax.tree.map(lambda x: jnp.zeros((_capacity(groups), *x.aval.shape)), outline)
     if on_nan is OnNan.BRANCH:
         return take(steps, reports)[1:]
 

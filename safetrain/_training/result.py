@@ -12,6 +12,7 @@ class FitResult:
         params: The trained parameters, in the form given. For NNX, a new module.
         history: For `"loss"` and each metric, its mean over each epoch, or over each
             `eval_every` steps. With validation data, the same again under `"val_loss"` and so on.
+            Each is a float, or a NumPy array for a metric such as a confusion matrix.
         model_state: The final `model_state`, if one was given.
         steps: The number of optimizer steps taken.
         best_epoch: With `patience`, the index in `history` of the entry that `params` is from.
@@ -26,7 +27,7 @@ class FitResult:
     """
 
     params: Any
-    history: dict[str, list[float]]
+    history: dict[str, list[Any]]
     model_state: Any = None
     steps: int = 0
     best_epoch: int | None = None

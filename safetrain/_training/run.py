@@ -1,5 +1,7 @@
 """The course of one fit: stretches of steps, and the pauses between them."""
 
+import collections
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,8 +14,12 @@ from safetrain._support import progress_bar
 from safetrain._training.arrays import Arrays
 from safetrain._training.chunks import Chunk
 from safetrain._training.data import Data
+from safetrain._training.device_state import DeviceState
+from safetrain._training.digests import of_sample
 from safetrain._training.engine import Engine
-from safetrain._training.history import Means, Progress
+from safetrain._training.history import Entry, Means, Progress, by_step
+from safetrain._training.interrupts import Interrupts
+from safetrain._training.keywords import asked_for
 from safetrain._training.loader import Loader
 from safetrain._training.objective import Report
 from safetrain._training.outcome import HostArrays, Outcome
@@ -22,7 +28,7 @@ from safetrain._training.result import FitResult
 from safetrain.errors import NonFiniteLossError
 
 if TYPE_CHECKING:
-    from safetrain._training.checkpoints.resuming import Checkpoints
+    from safetrain._training.checkpoints.saving import Checkpoints
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -34,30 +40,41 @@ class Run:
     """
 
     plan: Plan
+    state: DeviceState
     engine: Engine
     outcome: Outcome
     data: Data
     validation: Data | None
-    checkpoints: "Checkpoints | None"
+    checkpoints: "Checkpoints | None" = None
     progress: Progress = dataclasses.field(default_factory=Progress)
     best: HostArrays | None = None
 
     def __post_init__(self) -> None:
         self._in_epoch = self.data.steps if isinstance(self.data, Arrays) else None
-        watchers = self.validation, self.plan.callback, self.checkpoints
-        # If nothing looks at the state, the device need not pause for the history's entries.
-        self._never_pauses = self._in_epoch is not None and all(x is None for x in watchers)
+        self._unlogged: collections.deque[tuple[int, Entry]] = collections.deque()
+        self._last_chunk: Chunk | None = None
 
     def train(self, show_progress: bool | None) -> None:
-        plan = self.plan
-        if self.checkpoints is not None:
-            self.progress, self.best = self.checkpoints.resume(plan, self.data)
-            self._reconsider_stop()
-        progress, has_data = self.progress, True
-        with progress_bar("training", plan.total_steps(self.data.steps), show_progress) as advance:
+        plan, progress = self.plan, self.progress
+        watchers = self.validation, plan.callback, plan.stopping, self.checkpoints
+        # If nothing looks at the state, the device need not pause for the history's entries.
+        self._never_pauses = self._in_epoch is not None and all(x is None for x in watchers)
+        # Several processes would each be interrupted at another step, and could not save together.
+        saves_alone = self.checkpoints is not None and jax.process_count() == 1
+        self._interrupts = interrupts = Interrupts(is_on=saves_alone)
+        progress.length, self._saved_at = plan.length, (progress.epoch, progress.steps)
+        bar = progress_bar("training", plan.total_steps(self.data.steps), show_progress)
+        with bar as advance, interrupts.held():
             advance(progress.steps)
-            while has_data and not plan.is_finished(progress):
-                has_data = self._train_stretch(advance)
+            has_data = self._pause(advance)  # A resumed run may have been interrupted in one.
+            while has_data and not plan.is_finished(progress) and interrupts.caught is None:
+                for report in self.engine.train(self._chunks()):
+                    self._record(report, advance)
+                has_data = self._pause(advance)
+        if interrupts.caught is not None:
+            self._finish_saving()
+            self._log_steps()
+            raise interrupts.caught
         self._check_parameters()
         if not has_data:
             warnings.warn(
@@ -66,49 +83,26 @@ class Run:
                 stacklevel=4,
             )
 
-    def _reconsider_stop(self) -> None:
-        """A run that its callback stopped is now to be longer. The callback has the last word."""
-        plan, progress = self.plan, self.progress
-        if progress.stopped is not None and not plan.is_finished(progress):
-            history = progress.with_tail().history
-            self._call_back({name: values[-1] for name, values in history.items()})
-
-    def _train_stretch(self, advance: Callable[..., None]) -> bool:
-        """Train until the next pause, and do what is due there. Returns whether data is left."""
-        plan, progress, before = self.plan, self.progress, self.progress.steps
-        to_entry, to_save = plan.until_entry(progress, self._in_epoch), plan.until_save(progress)
-        pauses = () if self._never_pauses else (to_entry, to_save)
-        count = _soonest(plan.until_end(progress, self._in_epoch), *pauses)
-        for report in self.engine.train(self._chunks(count)):
-            self._record(report, advance)
-        taken, has_data, is_entry = progress.steps - before, True, False
-        if isinstance(self.data, Loader) and self.data.ended:
-            has_data = self._end_pass(self.data)
-            is_entry = has_data and plan.eval_every is None
-        is_entry = is_entry or (taken == to_entry and not self._never_pauses)
-        is_last = plan.is_reached(progress) or not has_data
-        if progress.current.sums and (is_entry or is_last):
-            metrics = self._evaluate(is_entry)
-            advance(0, _summary(metrics))
-            try:
-                self._call_back(metrics)
-            finally:
-                self._save()
-        elif is_last or taken == to_save:
-            self._save()
-        return has_data
-
-    def _chunks(self, count: int | None) -> Iterator[Chunk]:
+    def _chunks(self) -> Iterator[Chunk]:
+        """The data until the next pause, or until an interrupt."""
         data, plan, progress = self.data, self.plan, self.progress
+        pauses = plan.until_entry(progress, self._in_epoch), plan.until_save(progress)
+        to_end = plan.until_end(progress, self._in_epoch)
+        count = to_end if self._never_pauses else _soonest(to_end, *pauses)
         if isinstance(data, Loader):
-            return data.chunks(progress.step_in_epoch, count)
-        assert count is not None
-        start, pause = progress.step_in_epoch, _soonest(plan.eval_every, plan.checkpoint_every)
-        return data.chunks(progress.epoch, start, count, self.engine.grouping, pause)
+            chunks = data.chunks(count)
+        else:
+            assert count is not None
+            start, pause = progress.step_in_epoch, _soonest(plan.eval_every, plan.checkpoint_every)
+            chunks = data.chunks(progress.epoch, start, count, self.engine.grouping, pause)
+        while (chunk := self._interrupts.allowing(lambda: next(chunks, None))) is not None:
+            if self.checkpoints is not None and isinstance(data, Loader):
+                self._last_chunk = chunk
+            yield chunk
 
     def _record(self, report: Report, advance: Callable[..., None]) -> None:
         plan, progress, done = self.plan, self.progress, 0
-        progress.tail, progress.tail_is_best = None, False
+        progress.tail, progress.tail_is_best, progress.stopped = None, False, None
         while left := len(report.weight) - done:
             to_entry = plan.until_entry(progress, self._in_epoch)
             count = min(left, to_entry or left)
@@ -116,55 +110,95 @@ class Run:
             metrics = {name: values[part] for name, values in report.metrics.items()}
             progress.current.add(metrics, report.weight[part])
             progress.count_steps(count, self._in_epoch)
-            if self._never_pauses and count == to_entry:
+            progress.is_entry_due = count == to_entry
+            if self._never_pauses and progress.is_entry_due:
                 advance(0, _summary(entry := progress.current.result()))
                 progress.add_entry(entry, is_best=False)
             done += count
         advance(done)
         if plan.on_step is not None:
-            for i in range(done):
-                values = {name: float(values[i]) for name, values in report.metrics.items()}
-                plan.on_step(progress.steps - done + i + 1, values)
+            columns = [by_step(values) for values in report.metrics.values()]
+            rows = (
+                dict(zip(report.metrics, row, strict=True)) for row in zip(*columns, strict=True)
+            )
+            self._unlogged.extend(enumerate(rows, progress.steps - done + 1))
+            self._interrupts.allowing(self._log_steps)
         if not self.engine.healthy:
             raise self._failure(progress.steps + 1, "The loss or its gradient is")
 
+    def _log_steps(self) -> None:
+        """After an interrupt, the steps that the device had been sent wait here for the save."""
+        while self._unlogged and self.plan.on_step is not None:
+            self.plan.on_step(*self._unlogged.popleft())
+
+    def _pause(self, advance: Callable[..., None]) -> bool:
+        """Evaluate, call back and save, as far as each is due. Returns whether data is left."""
+        plan, progress, data = self.plan, self.progress, self.data
+        has_data = self._end_pass(data) if isinstance(data, Loader) and data.ended else True
+        is_last = plan.is_reached(progress) or not has_data
+        is_due = progress.is_entry_due or (is_last and progress.lacks_entry())
+        if is_due and (measured := self._interrupts.allowing(self.validate)) is not None:
+            metrics = progress.current.result() | measured
+            self._enter(metrics)
+            advance(0, _summary(metrics))
+            try:
+                self._call_back(metrics)
+            finally:
+                self._save()
+        elif self._saved_at != (progress.epoch, progress.steps):
+            is_interrupted = self._interrupts.caught is not None
+            if is_last or is_interrupted or plan.is_save_due(progress):
+                self._save()
+        return has_data
+
     def _end_pass(self, data: Loader) -> bool:
         """Returns False for a stream that ends before `steps`."""
-        progress = self.progress
+        progress, data.ended = self.progress, False
         if self.plan.steps is not None and (data.is_one_shot or not progress.step_in_epoch):
             return False
         if not progress.step_in_epoch:
             raise data.empty_again_error()
+        if progress.epoch == progress.loader_from:
+            progress.first_pass_end = self._last_batch()
         progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+        progress.is_entry_due |= self.plan.eval_every is None and bool(progress.current.sums)
         return True
 
-    def _evaluate(self, is_entry: bool) -> dict[str, float]:
+    def validate(self) -> Entry:
+        """The metrics of the present state on the validation data, if there is any."""
+        if self.validation is None:
+            return {}
+        return Means.of(self.engine.evaluate(self.validation.one_pass())).result("val_")
+
+    def _enter(self, metrics: Entry) -> None:
         """Make the history's next entry, or else the tail that stands for one at the end."""
         plan, progress = self.plan, self.progress
-        metrics = progress.current.result()
-        if self.validation is not None:
-            means = Means.of(self.engine.evaluate(self.validation.one_pass()))
-            metrics |= means.result("val_")
-        is_best = plan.patience is not None and progress.improves(
-            metrics["val_loss"], plan.min_delta
-        )
-        if not is_entry:
+        is_best = plan.stopping is not None and plan.stopping.improves(metrics, progress)
+        if not progress.is_entry_due:
             progress.tail, progress.tail_is_best = metrics, is_best
-            return metrics
+            return
         progress.add_entry(metrics, is_best)
         if is_best:
             self._finish_saving()
             self.best = None
             self.best = self.outcome.snapshot(plan.keep_opt_state)
-        return metrics
 
-    def _call_back(self, metrics: dict[str, float]) -> None:
+    def ask_callback_again(self) -> None:
+        """About the last entry, at which it stopped the run that is being resumed."""
+        history = self.progress.with_tail().history
+        self._call_back({name: values[-1] for name, values in history.items()})
+
+    def _call_back(self, metrics: Entry) -> None:
         plan, progress = self.plan, self.progress
         progress.stopped = None
         if plan.callback is not None:
             self._finish_saving()  # It may read the directory, or use Orbax itself.
             index = progress.entries - (progress.tail is None)
-            stop = plan.callback(index, dict(metrics), self.outcome.copy_of_params())
+            asked = asked_for(plan.callback, 3, ("model_state", "opt_state"))
+            params, model_state, opt_state = self.outcome.copies("opt_state" in asked)
+            offered = {"model_state": model_state, "opt_state": opt_state}
+            extras = {name: offered[name] for name in asked}
+            stop = plan.callback(index, copy.deepcopy(metrics), params, **extras)
             if isinstance(stop, bool | np.bool_ | jax.Array) and stop:
                 progress.stopped = plan.length
 
@@ -173,9 +207,19 @@ class Run:
             self._check_parameters()
             self._finish_saving()
             progress = self.progress
-            progress.position = self.data.position() if isinstance(self.data, Loader) else None
+            progress.position, progress.position_step = None, 0
+            if isinstance(self.data, Loader):
+                progress.position, progress.position_step = self.data.bookmark(
+                    progress.step_in_epoch
+                )
+                progress.last_batch = self._last_batch()
             shared = self.best if progress.is_at_best() else None
             self.checkpoints.save(self.outcome.snapshot(True, shared), self.best, progress)
+            self._saved_at = progress.epoch, progress.steps
+
+    def _last_batch(self) -> int | None:
+        chunk = self._last_chunk
+        return self.progress.last_batch if chunk is None else of_sample(chunk.groups)
 
     def _finish_saving(self) -> None:
         """A save holds host copies, which must go before new ones are made."""
@@ -215,5 +259,5 @@ def _soonest(*counts: int | None) -> int | None:
     return min((count for count in counts if count is not None), default=None)
 
 
-def _summary(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+def _summary(metrics: Entry) -> str:
+    return "  ".join(f"{name} {x:.4g}" for name, x in metrics.items() if isinstance(x, float))

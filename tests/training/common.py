@@ -1,7 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from safetrain import fit
 from tests.optional_nnx import nnx
 from tests.probes import assert_same
 
@@ -28,6 +30,26 @@ def loss(params, batch):
 def noisy_loss(params, batch, key, train):
     x, y = batch
     return loss(params, (x + 0.1 * jax.random.normal(key, x.shape) * train, y))
+
+
+def plain(directory, epochs=2, **options):
+    call = {"loss_fn": loss, "params": start(), "tx": optax.sgd(0.1), "data": DATA, **options}
+    length = {} if "steps" in options else {"epochs": epochs}
+    return fit(**call, **length, checkpoint_dir=directory)
+
+
+class Crash(Exception):
+    """Ends a fit as a kill does: nothing more is saved."""
+
+
+def failing_at(last, error=Crash):
+    """An `on_step` that raises at that step."""
+
+    def on_step(step, metrics):
+        if step == last:
+            raise error
+
+    return on_step
 
 
 def batches(size):

@@ -1,10 +1,11 @@
-"""A fit for other processes: `script.py DIRECTORY kill` or `script.py DIRECTORY PORT RANK`."""
+"""A fit for other processes: `script.py DIRECTORY`, then `kill`, `orphan` or `PORT RANK`."""
 
 import json
 import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -25,11 +26,22 @@ def kill_during_third_save(directory):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_and_leave_a_worker(*_):
+    if worker := os.fork():
+        print(worker, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.closerange(0, 3)
+    time.sleep(120)
+    os._exit(0)
+
+
 if __name__ == "__main__":
     directory = Path(sys.argv[1])
     if sys.argv[2] == "kill":
         threading.Thread(target=kill_during_third_save, args=[directory], daemon=True).start()
         run(checkpoint_dir=directory, checkpoint_every=2)
+    elif sys.argv[2] == "orphan":
+        run(checkpoint_dir=directory, callback=die_and_leave_a_worker)
     else:
         address = f"127.0.0.1:{sys.argv[2]}"
         jax.distributed.initialize(address, 2, int(sys.argv[3]), coordinator_bind_address=address)

@@ -35,13 +35,16 @@ def test_the_first_format_1_checkpoint_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("name", stored.calls())
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_checkpoints_load_and_resume(version, name, tmp_path):
     unpack(f"stored_format_{version}", tmp_path)
     directory, call = tmp_path / name, stored.calls()[name]
     before = contents(directory)
     loaded = load_checkpoint(directory, call["params"], model_state=call.get("model_state"))
-    if version == 1 or stored.traces_as_when_stored():
+    if version < 3:
+        with pytest.raises(CheckpointError, match=f"format {version} records too little"):
+            stored.run(name, 2, checkpoint_dir=directory)
+    elif stored.traces_as_when_stored():
         assert_identical(stored.run(name, 2, checkpoint_dir=directory), loaded)
     bare = load_checkpoint(directory)
     assert len(jax.tree.leaves(bare.params)) == len(jax.tree.leaves(loaded.params))

@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 
 from safetrain._training.checkpoints import folders, format_1, format_2
 from safetrain._training.checkpoints.format_2 import Checkpoint, Entry
+from safetrain._training.checkpoints.lock import Lock
 from safetrain._training.model import Name
 from safetrain._training.placement import host_view
 from safetrain.errors import CheckpointError, InvalidArgumentError
@@ -37,13 +38,46 @@ class Directory:
     def __init__(self, path: str | os.PathLike[str], argument: str) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgumentError(f"{argument} is a {type(path).__name__}. Pass a path.")
-        self._path = epath.Path(path if "://" in str(path) else Path(path).absolute())
+        # Resolved, because TensorStore would take `link/..` for the folder that holds the link.
+        local = None if folders.is_url(path) else Path(path).resolve()
+        self._path = epath.Path(local or path)
+        self._lock = None if local is None else Lock(local)
         self._label = f"{argument} {self._path}"
         self._frozen = self._path / "frozen-weights"
         self._writes = jax.process_index() == 0
         self._pending: concurrent.futures.Future[None] | None = None
         self._damaged: list[epath.Path] = []  # Spared, since the fault may be the reader's.
+        self._obstacle: CheckpointError | None = None
+        self._highest, self._has_read_back = 0, False
         self.current: epath.Path | None = None
+
+    def claim(self) -> None:
+        """Keep other runs out until `close`. A failure matters only if there is work to save."""
+        if not self._writes:
+            return
+        # As long as the longest path within a checkpoint, in case the whole is too long.
+        probe = self._path / f".safetrain-{uuid.uuid4().hex * 4}"
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            if self._lock is not None and not self._lock.acquire():
+                self._obstacle = self._in_use()
+            with folders.plainly_named(probe):
+                probe.write_text("")
+                probe.unlink()
+        except OSError as error:
+            self._obstacle = self._unusable(error)
+        self._highest = self._highest_number()
+
+    def close(self) -> None:
+        """Wait for the last save, and let other runs in."""
+        try:
+            self.wait()
+        finally:
+            if (lock := self._lock) is not None:
+                if self._pending is None:
+                    lock.release()
+                else:  # The wait was interrupted.
+                    self._pending.add_done_callback(lambda _: lock.release())
 
     def newest(self, is_wanted: Callable[[Name], bool] = lambda name: True) -> Checkpoint | None:
         """None if there is no checkpoint at all. Format 1 is always read whole."""
@@ -72,10 +106,10 @@ class Directory:
         record = folders.read_record(folder)
         if record["format"] == 1:
             return format_1.read(folder, record)
-        if record["format"] == format_2.FORMAT:
+        if record["format"] in (2, format_2.FORMAT):
             return format_2.read(folder, record, is_wanted)
         raise self.refusal(
-            f"its format is {record['format']}, and this safetrain reads 1 and {format_2.FORMAT}",
+            f"its format is {record['format']}, and this safetrain reads 1 to {format_2.FORMAT}",
             "Upgrade safetrain, or choose another directory.",
         )
 
@@ -90,55 +124,66 @@ class Directory:
 
     def prepare(self, frozen: dict[Name, Any], entries: dict[Name, Entry]) -> None:
         """Make sure that saves will work, and save the `frozen` arrays unless they are there."""
-        is_needed = False
-        if self._writes:
-            self._try_writing()
-            is_needed = bool(frozen) and not self._has_frozen(entries)
-            if is_needed and self._frozen.exists():
-                if not _is_ours(self._frozen):
-                    reason = f"its {self._frozen.name} is damaged, or is not safetrain's"
-                    raise self.refusal(reason, "Move that away.")
+        is_needed = bool(frozen) and self._writes and not self._has_frozen(entries)
+        if is_needed and self._obstacle is None and self._frozen.exists():
+            if _is_ours(self._frozen) and not folders.has_foreign_files(self._frozen):
                 # It is damaged, or is of a run that never got as far as a checkpoint.
-                self._frozen.rmtree()
+                folders.remove(self._frozen)
+            else:
+                self._obstacle = self.refusal(
+                    f"its {self._frozen.name} must be written anew, but has files that are not "
+                    "known to be safetrain's",
+                    "Move that folder away.",
+                )
+        if _as_on_first_process(self._obstacle is not None):
+            raise self._obstacle or self.refusal("the first process cannot", "See its error.")
         if _as_on_first_process(is_needed):
             host = {name: host_view(array) for name, array in frozen.items()}
-            self._in_background(lambda: format_2.write_frozen(self._frozen, host, entries))
 
-    def _try_writing(self) -> None:
-        probe = self._path / f".safetrain-{uuid.uuid4().hex}"
-        try:
-            self._path.mkdir(parents=True, exist_ok=True)
-            probe.write_text("")
-            probe.unlink()
-        except OSError as error:
-            raise self._unusable(error) from error
+            def write() -> None:
+                format_2.write_frozen(self._frozen, host, entries)
+                host.clear()
+                if self._writes:
+                    format_2.verify(self._frozen)
+
+            self._in_background(write)
 
     def _has_frozen(self, entries: dict[Name, Entry]) -> bool:
         if not _is_ours(self._frozen) or not folders.is_finished(self._frozen):
             return False
         try:
-            return format_2.holds(self._frozen, entries)
+            return format_2.verify(self._frozen) == entries
         except Exception as error:  # Orbax and TensorStore raise all kinds.
             _log.warning("%s is damaged (%s), and is written again.", self._frozen, _brief(error))
             return False
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Start to save it. Its arrays must not change until `wait` returns."""
+        """Start to save it. Its arrays are taken, and must not change until `wait` returns."""
         self.wait()
         others, previous = self._numbered() if self._writes else [], self.current
-        number = max((int(x.name) for x in others if _looks_like_ours(x)), default=0) + 1
+        # Where there are no locks, as on a bucket, another run is known by what it writes.
+        if any(int(x.name) > self._highest and _is_ours(x) for x in others):
+            raise self._in_use()
+        number = self._highest + 1
         while self._path / str(number) in others:
             number += 1
-        folder = self._path / str(_as_on_first_process(number))
+        self._highest = _as_on_first_process(number)
+        folder = self._path / str(self._highest)
 
         def write() -> None:
             format_2.write(folder, checkpoint)
-            self.current = folder
+            checkpoint.arrays.clear()
+            if self._writes and not self._has_read_back:  # Later saves differ only in values.
+                format_2.verify(folder)
+            self.current, self._has_read_back = folder, True
             for other in others:
                 if other not in (previous, *self._damaged) and _is_ours(other):
                     folders.remove(other)
 
         self._in_background(write)
+
+    def _highest_number(self) -> int:
+        return max((int(x.name) for x in self._numbered() if _looks_like_ours(x)), default=0)
 
     def _in_background(self, work: Callable[[], None]) -> None:
         pool = concurrent.futures.ThreadPoolExecutor(1, "safetrain-checkpoint")
@@ -161,6 +206,12 @@ class Directory:
 
     def refusal(self, reason: str, remedy: str) -> CheckpointError:
         return CheckpointError(f"Cannot use {self._label}: {reason}. It is unchanged. {remedy}")
+
+    def _in_use(self) -> CheckpointError:
+        return self.refusal(
+            "another fit that is still running saves there",
+            "Give each run a directory of its own, or wait for that one to end.",
+        )
 
     def _unusable(self, error: BaseException) -> CheckpointError:
         return UnusableDirectoryError(
@@ -185,12 +236,15 @@ def _looks_like_ours(folder: epath.Path) -> bool:
 
 
 def _is_ours(folder: epath.Path) -> bool:
-    """Enough to delete it."""
+    """Enough to delete it. A link or a renamed copy is the user's."""
     try:
         record = folders.read_record(folder)
     except (OSError, ValueError):
         return False
-    return isinstance(record, dict) and (
+    if not isinstance(record, dict) or os.path.islink(folder):
+        return False
+    is_written_here = record.get("folder", folder.name) == folder.name
+    return is_written_here and (
         record.get("writer") == "safetrain" or record.keys() == format_1.FIELDS
     )
 

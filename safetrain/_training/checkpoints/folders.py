@@ -4,8 +4,12 @@ Orbax's `CheckpointManager` is not used: it takes every folder in its directory 
 on a bucket it deletes those that it does not recognise.
 """
 
+import contextlib
 import json
-from collections.abc import Iterable
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,7 +19,17 @@ from etils import epath
 
 from safetrain._training.model import Name
 
-_WRITTEN = ("arrays", "_CHECKPOINT_METADATA", "commit_success.txt", "record")
+_RECORD = "record/metadata"
+# The path, within a folder, of each file and directory that Orbax writes for us.
+_WRITTEN = re.compile(
+    r"""
+    _CHECKPOINT_METADATA | ((arrays|record)/)?commit_success\.txt | record(/metadata)?
+    | arrays(/(_METADATA | _sharding | array_metadatas(/process_\d+)?))?
+    | arrays(/ocdbt\.process_\d+)?(/(manifest\.ocdbt | d(/[0-9a-f]{32})?))?
+    """,
+    re.VERBOSE,
+)
+_PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,=+@-]+", re.ASCII)
 
 
 def write(folder: epath.Path, arrays: dict[Name, np.ndarray], record: dict[str, Any]) -> None:
@@ -33,23 +47,65 @@ def write(folder: epath.Path, arrays: dict[Name, np.ndarray], record: dict[str, 
         handler_registry=registry,
         composite_options=ocp.CompositeOptions(multiprocessing_options=options),
     )
-    with ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer:
-        checkpointer.save(folder, args=ocp.args.Composite(**items))
+    with (
+        plainly_named(folder) as alias,
+        ocp.Checkpointer(handler, multiprocessing_options=options) as checkpointer,
+    ):
+        checkpointer.save(alias, args=ocp.args.Composite(**items))
+
+
+@contextlib.contextmanager
+def plainly_named(folder: epath.Path) -> Iterator[epath.Path]:
+    """A path to `folder` that Orbax takes literally, through a temporary link if need be.
+
+    Orbax finds what it has written by a glob, so it would lose all of `layers=[64, 64]` without an
+    error. TensorStore has rules of its own for backslashes and for bytes that are not UTF-8.
+    """
+    if is_url(folder) or all(map(_PLAIN_NAME.fullmatch, folder.parts[1:])):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="safetrain-") as temporary:
+        link = epath.Path(temporary, "link")
+        os.symlink(folder.parent, link, target_is_directory=True)
+        yield link / folder.name
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return bool(re.match(r"\w+://", os.fspath(path)))
 
 
 def remove(folder: epath.Path) -> None:
-    """Delete what `write` made, and leave what the user has put beside it."""
-    found = {item.name: item for item in folder.iterdir()}
-    ours = [found[name] for name in _WRITTEN if name in found]
-    for item in [folder] if len(ours) == len(found) else ours:
+    """Delete what `write` made, and leave what the user has put among it."""
+    # The record goes last of the files, so that a folder is still known for ours after a kill.
+    ours = sorted(_contents(folder)[0], key=lambda item: _RECORD.startswith(item))
+    for item in [*(folder / name for name in ours), folder]:
         if item.is_dir():
-            item.rmtree()
+            if not any(item.iterdir()):
+                item.rmdir()
         else:
-            item.unlink()
+            item.unlink(missing_ok=True)  # On a bucket, a directory goes with its last file.
+
+
+def has_foreign_files(folder: epath.Path) -> bool:
+    return bool(_contents(folder)[1])
+
+
+def _contents(folder: epath.Path, within: str = "") -> tuple[list[str], list[str]]:
+    """The paths in it that `write` made, each directory after its contents, and all others."""
+    ours, others = [], []
+    for item in (folder / within).iterdir():
+        name = within + item.name
+        if not _WRITTEN.fullmatch(name) or os.path.islink(item):
+            others.append(name)
+            continue
+        inner = _contents(folder, name + "/") if item.is_dir() else ([], [])
+        ours += [*inner[0], name]
+        others += inner[1]
+    return ours, others
 
 
 def read_record(folder: epath.Path) -> Any:
-    return json.loads((folder / "record" / "metadata").read_text())
+    return json.loads((folder / _RECORD).read_text())
 
 
 def read_arrays(folder: epath.Path, names: Iterable[Name]) -> dict[Name, np.ndarray]:
@@ -57,7 +113,8 @@ def read_arrays(folder: epath.Path, names: Iterable[Name]) -> dict[Name, np.ndar
     args = ocp.args.PyTreeRestore(
         item=nested(dict.fromkeys(wanted, 0)), restore_args=nested(wanted), partial_restore=True
     )
-    tree = _array_handler().restore(folder / "arrays", args=args) if wanted else {}
+    with plainly_named(folder) as alias:
+        tree = _array_handler().restore(alias / "arrays", args=args) if wanted else {}
     found = jax.tree.leaves_with_path(tree)
     return {tuple(key.key for key in keys): np.asarray(array) for keys, array in found}
 

@@ -39,8 +39,8 @@ def read(folder: epath.Path, record: Any) -> Checkpoint:
         if name[-1] not in ("step", "key_data")
     }
     settings = {"eval_every": None, **record["settings"]}
-    digests = {"number of examples": settings.pop("the number of examples")}
-    return Checkpoint(arrays, {}, progress, settings, digests, format=1)
+    del settings["the number of examples"]
+    return Checkpoint(arrays, {}, progress, settings, {}, format=1)
 
 
 def rename(

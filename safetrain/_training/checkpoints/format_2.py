@@ -1,4 +1,7 @@
-"""The current format: arrays under their own names, and a checksum of everything."""
+"""Formats 2 and 3: arrays under their own names, and a checksum of everything.
+
+They have one layout. The record of format 3 says more about the call, and names its own folder.
+"""
 
 import dataclasses
 import json
@@ -17,8 +20,9 @@ from safetrain._training.history import Progress
 from safetrain._training.model import Name
 from safetrain._training.placement import host_view
 
-FORMAT = 2
+FORMAT = 3
 _PART_BYTES = 1 << 25
+_SETTINGS_BEFORE_3 = {"drop_last": False, "monitor": "val_loss", "mode": "min"}
 
 
 class Damaged(Exception):
@@ -48,7 +52,7 @@ class Checkpoint:
         frozen: The arrays that `wrt` leaves out, as they were at the start. They have a folder
             of their own.
         settings: The arguments that must not change when the run resumes.
-        digests: Checksums of what may.
+        digests: Of what may.
     """
 
     arrays: dict[Name, np.ndarray]
@@ -57,6 +61,9 @@ class Checkpoint:
     settings: dict[str, Any]
     digests: dict[str, Any]
     format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        self.settings = _SETTINGS_BEFORE_3 | self.settings
 
     def part(self, *prefix: str) -> dict[Name, np.ndarray]:
         """The arrays whose names start with `prefix`, without it."""
@@ -75,7 +82,8 @@ def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
     record = _sealed(
         arrays=_rows(entries),
         frozen=_rows(checkpoint.frozen),
-        progress=dataclasses.asdict(checkpoint.progress),
+        progress=checkpoint.progress.to_json(),
+        folder=folder.name,
         settings=checkpoint.settings,
         digests=checkpoint.digests,
     )
@@ -92,6 +100,7 @@ def read(folder: epath.Path, record: Any, is_wanted: Callable[[Name], bool]) -> 
         progress=Progress.from_json(record["progress"]),
         settings=record["settings"],
         digests=record["digests"],
+        format=record["format"],
     )
 
 
@@ -101,19 +110,17 @@ def write_frozen(
     folders.write(folder, arrays | {("step",): np.asarray(0)}, _sealed(arrays=_rows(frozen)))
 
 
-def holds(folder: epath.Path, frozen: dict[Name, Entry]) -> bool:
-    """Whether those arrays were written to it. Raises if they were, and cannot be read back."""
+def verify(folder: epath.Path) -> dict[Name, Entry]:
+    """What its record lists. Raises unless all of that can be read back."""
     check_seal(record := folders.read_record(folder))
-    if entries(record["arrays"]) != frozen:
-        return False
-    part, size = {}, 0
-    for name, entry in frozen.items():  # In parts, so as not to hold a second copy.
+    listed, part, size = entries(record["arrays"]), {}, 0
+    for name, entry in listed.items():  # In parts, so as not to hold a second copy.
         part[name], size = entry, size + math.prod(entry.shape) * entry.dtype.itemsize
         if size >= _PART_BYTES:
             read_verified(folder, part)
             part, size = {}, 0
     read_verified(folder, part)
-    return True
+    return listed
 
 
 def read_verified(folder: epath.Path, wanted: dict[Name, Entry]) -> dict[Name, np.ndarray]:

@@ -1,173 +1,110 @@
-"""The checkpoints of one run: what they record, and when another call may go on from them."""
+"""When a call may go on from a checkpoint, or return it. What is not proved equal is unequal."""
 
-import contextlib
-import copy
 import logging
-import os
-from typing import Any
+from typing import TYPE_CHECKING
 
-import jax
+from safetrain._support import difference
+from safetrain._training.checkpoints import replay
+from safetrain._training.checkpoints.format_2 import FORMAT, Checkpoint, Entry
+from safetrain._training.checkpoints.identity import PATIENCE, START, UNTRAINED
+from safetrain._training.checkpoints.saving import Checkpoints
+from safetrain._training.model import type_difference
 
-from safetrain._support import difference, type_name
-from safetrain._training.checkpoints import format_1
-from safetrain._training.checkpoints.directory import Directory
-from safetrain._training.checkpoints.format_2 import Checkpoint, Entry
-from safetrain._training.data import Data
-from safetrain._training.device_state import DeviceState
-from safetrain._training.digests import of_array, of_jaxprs
-from safetrain._training.history import Progress
-from safetrain._training.loader import Loader
-from safetrain._training.model import Model, Name, Numbered, type_difference
-from safetrain._training.objective import Objective
-from safetrain._training.outcome import HostArrays
-from safetrain._training.placement import in_device_memory
-from safetrain._training.plan import Plan
+if TYPE_CHECKING:
+    from safetrain._training.run import Run
 
 _log = logging.getLogger("safetrain.fit")
 _REPEAT = "Repeat the call that wrote it, or choose another directory."
+_IF_FINISHED = (
+    "Read its result with load_checkpoint, go on from it with more epochs or steps (or more "
+    "patience, if that ended it), or choose another directory to train anew."
+)
 
 
-class Checkpoints:
-    """Saves a run, and resumes it.
+def resume(run: "Run", checkpoints: Checkpoints) -> None:
+    """Bring `run` to the newest checkpoint, if there is one. Raises if it is another run's."""
+    directory, identity, plan = checkpoints.directory, checkpoints.identity, run.plan
+    if (saved := checkpoints.newest()) is None:
+        checkpoints.prepare()
+        return
+    progress, arrays = saved.progress, saved.latest()
+    changed, doubts = identity.differences(saved.digests), identity.doubts()
+    if saved.format < FORMAT:
+        changed, doubts = [], {"call": f"format {saved.format} records too little of it"}
+    _refuse_another_run(run, checkpoints, saved, changed)
 
-    Args:
-        initial: The caller's own arrays.
-        settings: What must not change between the parts of a run, for it to equal an unbroken one.
-        digests: From `digests_of`.
-    """
+    for name, label in identity.injected.items():
+        if saved.digests.get(label) != identity.digests[label].value:
+            del arrays[name]  # Such as a new learning rate, which the saved one would replace.
+    run.state.load(arrays, progress.steps)
+    run.progress, run.best = progress, saved.best()
+    if run.best is not None and not plan.keep_opt_state:
+        run.best = {name: x for name, x in run.best.items() if name[0] != "opt_state"}
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        model: Model,
-        initial: Numbered,
-        state: DeviceState,
-        settings: dict[str, Any],
-        digests: dict[str, Any],
-    ) -> None:
-        self.directory = Directory(path, "checkpoint_dir")
-        self._model, self._initial, self._state = model, initial, state
-        self._settings, self._digests = settings, digests
-        self._frozen = {model.names[i]: Entry.of(array) for i, array in state.frozen.items()}
+    is_longer = plan.is_longer_than(progress)
+    if is_longer and {*changed} - {START, PATIENCE} and plan.is_out_of_patience(progress):
+        progress.patience_from = progress.entries
+    ended_anyway = plan.is_reached(progress) or plan.is_out_of_patience(progress)
+    if progress.stopped and not ended_anyway and not (is_longer and changed):
+        run.ask_callback_again()
+        if plan.callback is not None and not progress.stopped and not is_longer:
+            doubts["callback"] = "it stopped the run, and now would not"
+            progress.stopped = plan.length
+    if progress.length == plan.length and progress.lacks_entry():
+        doubts = {}  # It was interrupted in its last validation, and has never been returned.
 
-    def save(self, arrays: HostArrays, best: HostArrays | None, progress: Progress) -> None:
-        if best is not None and not progress.is_at_best():
-            arrays = arrays | {("best", *name): array for name, array in best.items()}
-        self.directory.save(
-            Checkpoint(arrays, self._frozen, copy.deepcopy(progress), self._settings, self._digests)
-        )
-
-    def newest(self) -> Checkpoint | None:
-        saved = self.directory.newest()
-        if saved is not None and saved.format == 1:
-            opt_state = [name for name in self._state.named() if name[0] == "opt_state"]
-            format_1.rename(saved, self._model, self._initial, opt_state)
-        return saved
-
-    def resume(self, plan: Plan, data: Data) -> tuple[Progress, HostArrays | None]:
-        """Bring the state and `data` to the newest checkpoint. Returns its progress and best."""
-        frozen = {self._model.names[i]: array for i, array in self._state.frozen.items()}
-        saved = self.newest()
-        changed = [] if saved is None else self._check(saved, plan, data)
-        if saved is None or not plan.is_finished(saved.progress):
-            self.directory.prepare(frozen, self._frozen)
-        if saved is None:
-            return Progress(), None
-        progress, arrays = saved.progress, saved.latest()
-        if plan.is_finished(progress):
-            news = "It is finished, so nothing is trained."
-        else:
-            news = _move_to(progress, data, plan, "data" in changed)
-            if changed:
-                news += f"Changed since then: the {', the '.join(changed)}."
-            if "optimizer" in changed or saved.format == 1:
-                # `inject_hyperparams` keeps its numbers in the state, where the old would win.
-                arrays = {name: x for name, x in arrays.items() if not _is_hyperparameter(name)}
-        message = f"Resuming from {self.directory.current}, after step {progress.steps}. {news}"
-        _log.warning("%s", message.strip())
-        self._state.load(arrays, progress.steps)
-        best = saved.best()
-        if best is not None and not plan.keep_opt_state:
-            best = {name: x for name, x in best.items() if name[0] != "opt_state"}
-        return progress, best
-
-    def _check(self, saved: Checkpoint, plan: Plan, data: Data) -> list[str]:
-        """Refuse a checkpoint that is not this run's. Returns what has changed, and may."""
-        refusal, arrays = self.directory.refusal, saved.latest()
-        if saved.format > 1 and saved.frozen.keys() != self._frozen.keys():
-            raise refusal("it is of another model or another wrt: it froze other arrays", _REPEAT)
-        if problem := type_difference(self._frozen | self._state.named(), saved.frozen | arrays):
-            raise refusal(f"it is of another model or optimizer, in which {problem}", _REPEAT)
-        if problem := difference(self._settings, saved.settings):
-            raise refusal(f"it is of a run in which {problem}", _REPEAT)
-        for name, entry in saved.frozen.items():
-            if name not in arrays and entry != self._frozen[name]:
-                raise refusal(
-                    f"it was trained with other values of {'/'.join(name)}, which is frozen",
-                    "Pass the same frozen weights, which load_checkpoint gives, or choose "
-                    "another directory.",
-                )
-        if problem := plan.passed_by(saved.progress):
-            raise refusal(problem, "Raise that, or choose another directory.")
-        position = saved.progress.position
-        if isinstance(data, Loader) and position is not None and data.opened_at == position:
-            # An iterator that has gone on from the last call. Its first batch is a later one.
-            self._digests |= {name: saved.digests[name] for name in ("data", "batch")}
-        changed = [name for name, old in saved.digests.items() if old != self._digests[name]]
-        if "batch" in changed:  # Another shape gives another trace of the same function.
-            changed = [name for name in changed if name not in ("batch", "loss function")]
-        if changed and plan.is_finished(saved.progress):
-            raise refusal(
-                f"it is of a finished run, which differs in the {', the '.join(changed)}",
-                "Choose another directory to train anew, ask for more epochs or steps to go on "
-                "from it, or read it with load_checkpoint. Functions are compared by their traces, "
-                "which another version or setting of JAX can change too, and a loader by its "
-                "length and first batch, so give one that shuffles a seed.",
-            )
-        return changed
+    if plan.is_finished(progress) and (changed or doubts):
+        reasons = [f"which differs in the {', the '.join(changed)}"] if changed else []
+        reasons += [f"and the {name} cannot be compared: {why}" for name, why in doubts.items()]
+        raise directory.refusal(", ".join(["it is of a finished run", *reasons]), _IF_FINISHED)
+    if plan.is_finished(progress) and not progress.lacks_entry():
+        news = "It is finished, so nothing is trained."
+    else:
+        checkpoints.prepare()
+        news = replay.catch_up(run, checkpoints, saved, changed)
+        news += f"Changed since then: the {', the '.join(changed)}." if changed else ""
+    message = f"Resuming from {directory.current}, after step {progress.steps}. {news}"
+    _log.warning("%s", message.strip())
 
 
-def digests_of(
-    objective: Objective,
-    state: DeviceState,
-    data: Data,
-    validation: Data | None,
-    was_given_opt_state: bool,
-) -> dict[str, Any]:
-    """What tells this run from others of the same shapes. Only a trace can speak for a function."""
-    carry, optimizer, batch = state.carry, objective.optimizer, data.first_batch()
-    init = optimizer.trace_init(list(map(in_device_memory, carry.trainable)))
-    of_optimizer = of_jaxprs(*filter(None, (optimizer.trace, init)))
-    if was_given_opt_state:  # It may hold another injected rate.
-        for leaf in jax.tree.leaves(carry.opt_state):
-            of_optimizer = of_array(leaf, of_optimizer)
-    return {
-        "data": data.digest(),
-        "number of examples": data.examples,
-        "validation data": validation and validation.digest(),
-        "optimizer": of_optimizer,
-        "loss function": of_jaxprs(objective.trace_gradient(carry, state.frozen, batch)),
-        "batch": [type_name(leaf) for leaf in jax.tree.leaves(batch)],
+def _refuse_another_run(
+    run: "Run", checkpoints: Checkpoints, saved: Checkpoint, changed: list[str]
+) -> None:
+    """Refuse what no further training could make this call's."""
+    identity, refusal = checkpoints.identity, checkpoints.directory.refusal
+    given, arrays, best = run.state.named(), saved.latest(), saved.best()
+    if saved.format > 1 and saved.frozen.keys() != identity.frozen.keys():
+        raise refusal("it is of another model or another wrt: it froze other arrays", _REPEAT)
+    if problem := type_difference(identity.frozen | given, saved.frozen | arrays):
+        raise refusal(f"it is of another model or optimizer, in which {problem}", _REPEAT)
+    if problem := difference(identity.settings, saved.settings):
+        raise refusal(f"it is of a run in which {problem}", _REPEAT)
+    if problem := run.plan.passed_by(saved.progress):
+        raise refusal(problem, "Raise that, or choose another directory.")
+
+    fixed = {
+        name: (identity.frozen[name], x) for name, x in saved.frozen.items() if name not in arrays
     }
-
-
-def _move_to(progress: Progress, data: Data, plan: Plan, is_other_data: bool) -> str:
-    """Find the place in `data` to go on from. Returns what the user should know about it."""
-    if not isinstance(data, Loader):
-        if progress.step_in_epoch >= data.steps:
-            progress.step_in_epoch = 0
-        return ""
-    # Grain refuses a position in other data.
-    with contextlib.suppress(Exception) if is_other_data else contextlib.nullcontext():
-        if progress.position is not None and data.seek(progress.position, progress.step_in_epoch):
-            return "The loader is back at its saved position. "
-    if is_other_data and data.is_one_shot and plan.steps is not None:
-        progress.step_in_epoch = 0
-        return "The stream is read from where it stands. "
-    if progress.step_in_epoch:
-        return f"The loader's batches for {progress.step_in_epoch} steps are read and skipped. "
-    return ""
-
-
-def _is_hyperparameter(name: Name) -> bool:
-    return name[0] == "opt_state" and "hyperparams" in name
+    if UNTRAINED in changed or saved.format < FORMAT:
+        fixed |= {
+            name: (Entry.of(given[name]), Entry.of(arrays[name])) for name in identity.constants
+        }
+    for name, (now, then) in fixed.items():
+        if now != then:
+            raise refusal(
+                f"it was trained with other values of {'/'.join(name)}, which is frozen or never "
+                "trained",
+                "Pass the same values, which load_checkpoint gives, or choose another directory.",
+            )
+    # The same length from another start is the next seed of a sweep, and no restart.
+    is_sibling = START in changed and not run.plan.is_longer_than(saved.progress)
+    if is_sibling and not run.plan.is_finished(saved.progress):
+        trained = [(name, Entry.of(given[name])) for name in identity.trained]
+        if not any(
+            all(x == Entry.of(own[name]) for name, x in trained) for own in (arrays, best) if own
+        ):
+            raise refusal(
+                f"it is of an unfinished run, which differs in the {START}",
+                "To go on from it, pass its own starting weights, or those that load_checkpoint "
+                "gives, or ask for more epochs or steps. To train anew, choose another directory.",
+            )
