@@ -214,9 +214,14 @@ def fit(
             with placement.active():
                 call = identity.identify(objective, state, training, validation, plan, settings)
             run.checkpoints = saving.Checkpoints(checkpoint_dir, model, arrays, state, call)
-            stack.callback(run.checkpoints.directory.close)
-            run.checkpoints.directory.claim()
+            directory = run.checkpoints.directory
+            stack.callback(directory.close)
+            if isinstance(training, Loader):
+                training.leave(directory.name)  # Even a call that is refused has taken a batch.
+            directory.claim()
             resuming.resume(run, run.checkpoints)
+            if isinstance(training, Loader):
+                stack.callback(training.leave, directory.name, run.progress)
         run.train(progress)
         return run.result(to_host)
 

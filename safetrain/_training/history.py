@@ -23,16 +23,24 @@ def by_step(values: np.ndarray) -> list[Value]:
 
 @dataclasses.dataclass
 class Means:
-    """Weighted running means, in double precision. `examples` is the total weight."""
+    """Weighted running means, in double precision.
+
+    Attributes:
+        examples: The total weight.
+        missed: For each metric, the weight before it began. A resumed run may have other metrics.
+    """
 
     sums: Entry = dataclasses.field(default_factory=dict)
     examples: float = 0
+    missed: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def add(self, metrics: dict[str, np.ndarray], weights: np.ndarray) -> None:
         """Add one value for each step. In order, so that their grouping makes no difference."""
-        factors = weights.tolist()
+        factors, before, self.sums = weights.tolist(), self.sums, {}
         for name, values in metrics.items():
-            total = self.sums.get(name, 0.0)
+            total = before.get(name)
+            if total is None or getattr(total, "shape", ()) != values.shape[1:]:
+                total, self.missed[name] = 0.0, self.examples
             for value, factor in zip(by_step(values), factors, strict=True):
                 total = total + value * factor
             self.sums[name] = total
@@ -41,7 +49,8 @@ class Means:
 
     def result(self, prefix: str = "") -> Entry:
         names = sorted(self.sums, key=lambda name: name != "loss")
-        return {prefix + name: self.sums[name] / (self.examples or math.nan) for name in names}
+        weights = {name: self.examples - self.missed.get(name, 0) for name in names}
+        return {prefix + name: self.sums[name] / (weights[name] or math.nan) for name in names}
 
     @classmethod
     def of(cls, reports: Iterable[tuple[dict[str, np.ndarray], np.ndarray]]) -> "Means":
@@ -66,11 +75,14 @@ class Progress:
             that a longer run can go on as if there had been no end.
         length: The `epochs` and `steps` of the call that came this far.
         stopped: That `length`, if the callback stopped the run.
+        is_callback_due: The callback raised an error at the last entry, and so gave no answer.
+        is_out_of_data: A stream ended before `steps`, and the run with it.
         position: The loader's own account of where it was in the current pass.
         position_step: The step of the pass at which it gave that account. It may be earlier.
         loader_from: The epoch from which on the run has had this loader.
         first_pass_end: The digest of the batches of the last step of its first pass.
         last_batch: The digest of the batches of the last step.
+        next_batch: The digest of the batch after those, if a callback could have changed it.
     """
 
     epoch: int = 0
@@ -86,11 +98,14 @@ class Progress:
     tail_is_best: bool = False
     length: list[int | None] | None = None
     stopped: list[int | None] | None = None
+    is_callback_due: bool = False
+    is_out_of_data: bool = False
     position: str | None = None
     position_step: int | None = None
     loader_from: int = 0
     first_pass_end: int | None = None
     last_batch: int | None = None
+    next_batch: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(dataclasses.asdict(self), default=np.ndarray.tolist))
@@ -105,7 +120,7 @@ class Progress:
 
         current, tail = fields["current"], fields.get("tail")
         converted: dict[str, Any] = {
-            "current": Means(entry(current["sums"]), current["examples"]),
+            "current": Means(**current | {"sums": entry(current["sums"])}),
             "history": {name: list(map(value, x)) for name, x in fields["history"].items()},
             "tail": tail and entry(tail),
         }

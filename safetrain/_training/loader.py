@@ -14,10 +14,11 @@ import numpy as np
 from safetrain._support import count_examples, empty_error
 from safetrain._training.chunks import Chunk, check_dtype
 from safetrain._training.digests import Digest, of_sample
+from safetrain._training.history import Progress
 from safetrain.errors import InvalidArgumentError
 
-# The loaders that a fit has read in this process, by their ids.
-_read_before: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# For the id of a loader that a fit with checkpoints has read, `Loader.left_by` and `left_at`.
+_left: dict[int, tuple[str, int | None, weakref.ref[Any]]] = {}
 
 
 class Loader:
@@ -27,7 +28,8 @@ class Loader:
         steps: In one pass, if the loader has a length. Only a guess, for the progress bar.
         is_list: It is a plain list, so all of it can be seen, and every pass is the same.
         is_one_shot: It is an iterator, and has one pass.
-        was_read: By an earlier fit, so it may no longer be as it was built.
+        left_by: The checkpoint directory of the last fit that read this same object.
+        left_at: The steps that that run had taken, if it had read no further batch.
         may_rewind_early: It may finish its pass, and report the start of the next one, while the
             batches of a short last step are collected.
         ended: `chunks` met the end of a pass. Whoever acts on that clears it.
@@ -36,20 +38,35 @@ class Loader:
     def __init__(self, data: Any, name: str, accumulate: int) -> None:
         self._data, self._name, self._accumulate = data, name, accumulate
         self.is_list, self.is_one_shot = type(data) is list, isinstance(data, Iterator)
-        self.was_read, self.ended = _read_before.get(id(data)) is data, False
+        self.left_by: str | None = None
+        self.left_at: int | None = None
+        if id(data) in _left:
+            self.left_by, self.left_at, _ = _left.pop(id(data))
         self.may_rewind_early = accumulate > 1 and _saves_position(data) and not self.is_one_shot
         self._ranks: Any = None
-        self._exhausted = False
+        self.ended = self._exhausted = False
         self.steps: int | None = None
         with contextlib.suppress(TypeError):
             self.steps = math.ceil(len(data) / accumulate)
-        with contextlib.suppress(TypeError):  # Not every type has weak references.
-            _read_before[id(data)] = data
         self._iterator: Iterator[Any] | None = None
-        self._begin_pass()
-        self._peeked = self._take(1)  # So that empty data is refused before any training.
-        if not self._peeked:
+        self._peeked: list[Any] = []
+        if self.peek() is None:  # So that empty data is refused before any training.
             raise empty_error(name)
+
+    def peek(self) -> Any:
+        """The next batch, which is kept for its step. None at the end of a pass."""
+        if self._iterator is None:
+            self._begin_pass()
+        self._peeked = self._peeked or self._take(1)
+        return self._peeked[0] if self._peeked else None
+
+    def leave(self, directory: str, progress: Progress | None = None) -> None:
+        """Tell the next fit that is given the same object whether it stands at `progress`."""
+        key, steps = id(self._data), None
+        if progress is not None and self._step == progress.step_in_epoch and not self._peeked:
+            steps = progress.steps
+        with contextlib.suppress(TypeError):  # Not every type has weak references.
+            _left[key] = directory, steps, weakref.ref(self._data, lambda _: _left.pop(key, None))
 
     def first_batch(self) -> Any:
         """Until it is read."""

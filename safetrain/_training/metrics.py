@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from safetrain._training.model import Model
 from safetrain.errors import InvalidArgumentError
 
 Metrics = dict[str, jax.Array]
@@ -55,10 +56,15 @@ class MetricShapes:
 
 def _growing(metrics: Metrics, batch: Any, measure: Callable[[Any], Metrics]) -> set[str]:
     """The names of those `metrics` whose shape depends on the number of examples."""
-    rows = next((len(x) for x in jax.tree.leaves(batch) if x.ndim), None)
+    leaves, tree = jax.tree.flatten(batch, _is_step_state)
+    lengths = [len(x) if getattr(x, "ndim", 0) else None for x in leaves]
+    rows = next(filter(None, lengths), 0)
 
     def of_doubled_batch() -> Metrics:
-        return measure(jax.tree.map(lambda x: jnp.concatenate([x, x]) if x.ndim else x, batch))
+        pairs = zip(leaves, lengths, strict=True)
+        return measure(
+            tree.unflatten([jnp.concatenate([x, x]) if n == rows else x for x, n in pairs])
+        )
 
     with contextlib.suppress(Exception):  # The loss may be written for one batch size alone.
         doubled = jax.eval_shape(of_doubled_batch)
@@ -71,3 +77,8 @@ def _growing(metrics: Metrics, batch: Any, measure: Callable[[Any], Metrics]) ->
                 "would tell. Return its mean, or flatten it to keep its elements."
             )
     return {name for name, x in metrics.items() if rows in x.shape}
+
+
+def _is_step_state(node: object) -> bool:
+    """The batch of a `train_step` may hold another model's state, which has no examples."""
+    return isinstance(getattr(node, "model", None), Model)

@@ -63,7 +63,7 @@ class Plan:
 
     def is_finished(self, progress: Progress) -> bool:
         tests = self.is_reached, self.is_stopped, self.is_out_of_patience
-        return any(test(progress) for test in tests)
+        return progress.is_out_of_data or any(test(progress) for test in tests)
 
     def passed_by(self, progress: Progress) -> str | None:
         """In words, if `progress` is beyond the end."""

@@ -66,17 +66,17 @@ class Run:
         bar = progress_bar("training", plan.total_steps(self.data.steps), show_progress)
         with bar as advance, interrupts.held():
             advance(progress.steps)
-            has_data = self._pause(advance)  # A resumed run may have been interrupted in one.
-            while has_data and not plan.is_finished(progress) and interrupts.caught is None:
+            self._pause(advance)  # A resumed run may have been interrupted in one.
+            while not plan.is_finished(progress) and interrupts.caught is None:
                 for report in self.engine.train(self._chunks()):
                     self._record(report, advance)
-                has_data = self._pause(advance)
+                self._pause(advance)
         if interrupts.caught is not None:
             self._finish_saving()
             self._log_steps()
             raise interrupts.caught
         self._check_parameters()
-        if not has_data:
+        if progress.is_out_of_data:
             warnings.warn(
                 f"data ended after {progress.steps} of {plan.steps} steps, so training stopped "
                 "there. Pass an endless stream, or data that can be iterated again.",
@@ -103,6 +103,7 @@ class Run:
     def _record(self, report: Report, advance: Callable[..., None]) -> None:
         plan, progress, done = self.plan, self.progress, 0
         progress.tail, progress.tail_is_best, progress.stopped = None, False, None
+        progress.next_batch = None
         while left := len(report.weight) - done:
             to_entry = plan.until_entry(progress, self._in_epoch)
             count = min(left, to_entry or left)
@@ -131,11 +132,12 @@ class Run:
         while self._unlogged and self.plan.on_step is not None:
             self.plan.on_step(*self._unlogged.popleft())
 
-    def _pause(self, advance: Callable[..., None]) -> bool:
-        """Evaluate, call back and save, as far as each is due. Returns whether data is left."""
+    def _pause(self, advance: Callable[..., None]) -> None:
+        """Evaluate, call back and save, as far as each is due."""
         plan, progress, data = self.plan, self.progress, self.data
-        has_data = self._end_pass(data) if isinstance(data, Loader) and data.ended else True
-        is_last = plan.is_reached(progress) or not has_data
+        if isinstance(data, Loader) and data.ended:
+            self._end_pass(data)
+        is_last = plan.is_reached(progress) or progress.is_out_of_data
         is_due = progress.is_entry_due or (is_last and progress.lacks_entry())
         if is_due and (measured := self._interrupts.allowing(self.validate)) is not None:
             metrics = progress.current.result() | measured
@@ -143,26 +145,25 @@ class Run:
             advance(0, _summary(metrics))
             try:
                 self._call_back(metrics)
+                self._interrupts.allowing(self._note_next_batch)
             finally:
                 self._save()
-        elif self._saved_at != (progress.epoch, progress.steps):
+        elif self._saved_at != (progress.epoch, progress.steps) or progress.is_out_of_data:
             is_interrupted = self._interrupts.caught is not None
             if is_last or is_interrupted or plan.is_save_due(progress):
                 self._save()
-        return has_data
 
-    def _end_pass(self, data: Loader) -> bool:
-        """Returns False for a stream that ends before `steps`."""
+    def _end_pass(self, data: Loader) -> None:
         progress, data.ended = self.progress, False
         if self.plan.steps is not None and (data.is_one_shot or not progress.step_in_epoch):
-            return False
+            progress.is_out_of_data = True
+            return
         if not progress.step_in_epoch:
             raise data.empty_again_error()
         if progress.epoch == progress.loader_from:
             progress.first_pass_end = self._last_batch()
-        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+        progress.epoch, progress.step_in_epoch, progress.next_batch = progress.epoch + 1, 0, None
         progress.is_entry_due |= self.plan.eval_every is None and bool(progress.current.sums)
-        return True
 
     def validate(self) -> Entry:
         """The metrics of the present state on the validation data, if there is any."""
@@ -184,13 +185,13 @@ class Run:
             self.best = self.outcome.snapshot(plan.keep_opt_state)
 
     def ask_callback_again(self) -> None:
-        """About the last entry, at which it stopped the run that is being resumed."""
+        """About the last entry, at which it ended the run that is being resumed."""
         history = self.progress.with_tail().history
         self._call_back({name: values[-1] for name, values in history.items()})
 
     def _call_back(self, metrics: Entry) -> None:
         plan, progress = self.plan, self.progress
-        progress.stopped = None
+        progress.stopped, progress.is_callback_due = None, True
         if plan.callback is not None:
             self._finish_saving()  # It may read the directory, or use Orbax itself.
             index = progress.entries - (progress.tail is None)
@@ -201,6 +202,15 @@ class Run:
             stop = plan.callback(index, copy.deepcopy(metrics), params, **extras)
             if isinstance(stop, bool | np.bool_ | jax.Array) and stop:
                 progress.stopped = plan.length
+        progress.is_callback_due = False
+
+    def _note_next_batch(self) -> None:
+        """A callback may change the loader, as `set_epoch` does, and a resumed run must notice."""
+        plan, data = self.plan, self.data
+        if self.checkpoints and plan.callback and isinstance(data, Loader):
+            data.bookmark(self.progress.step_in_epoch)  # While it is still at this step.
+            if not plan.is_finished(self.progress):
+                self.progress.next_batch = of_sample(data.peek())
 
     def _save(self) -> None:
         if self.checkpoints is not None:

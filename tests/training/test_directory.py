@@ -99,7 +99,9 @@ def test_copies_links_and_files_inside_a_checkpoint_stay(tmp_path):
     shutil.move(run / "1", tmp_path / "kept")
     (run / "1").symlink_to(tmp_path / "kept")
     (run / "2" / "arrays" / "export.npz").write_text("mine")
-    mine = contents(run / "0") | contents(tmp_path / "kept")
+    shutil.copytree(run / "0", run / "100")
+    mine = contents(run / "0") | contents(run / "100") | contents(tmp_path / "kept")
+    assert load_checkpoint(run).steps == 2
     plain(run, 5)
     assert mine.items() <= contents(tmp_path).items()
     assert (run / "1").is_symlink()

@@ -148,6 +148,13 @@ def test_train_step_returns_a_matrix_too():
     assert (metrics["matrix"].shape, metrics["each"].shape) == ((3, 3), ())
 
 
+def test_another_models_state_in_the_batch_is_not_taken_for_examples():
+    step = train_step(lambda w, batch: confusion(w + batch[0].params, batch[1]), optax.sgd(0.1))
+    other = step.init(jnp.zeros((3, 1)))
+    _, metrics = step(step.init(jnp.zeros((3, 1))), (other, LABELS[:3]))
+    assert (metrics["share"].shape, metrics["each"].shape) == ((3,), ())
+
+
 @pytest.mark.parametrize(
     "sets",
     [{"a": DATA, "b": DATA}, {"a": DATA, "b": (X[:5], Y[:5])}, {"a": batches(4), "b": batches(4)}],

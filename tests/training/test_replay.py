@@ -1,12 +1,11 @@
 """A resumed run gets the batches that an unbroken one would, or says that it cannot."""
 
-import itertools
-
 import numpy as np
 import optax
 import pytest
 
 from safetrain import CheckpointError
+from tests.probes import assert_same
 from tests.training.common import Crash, X, Y, assert_identical, batches, failing_at, plain
 
 
@@ -48,15 +47,17 @@ def sharing_a_generator():
 
 
 def endless():
-    return itertools.chain.from_iterable(itertools.repeat(Shuffled()))
+    loader = Shuffled()
+    while True:
+        yield from loader
 
 
 CALLS = {
     "list": lambda: {"data": batches(4)[:5]},
     "shuffled": lambda: {"data": Shuffled()},
-    "seekable": lambda: {"data": Seekable()},
+    "seekable": lambda: {"data": Seekable(), "callback": lambda *_: None},
     "one generator for two loaders": sharing_a_generator,
-    "by steps": lambda: {**sharing_a_generator(), "steps": 9, "eval_every": 2},
+    "by steps": lambda: {**sharing_a_generator(), "steps": 9, "eval_every": 2, "callback": print},
     "stream": lambda: {"data": endless(), "steps": 9},
 }
 
@@ -112,3 +113,57 @@ def test_other_data_goes_on_with_a_notice(tmp_path, caplog):
     run(tmp_path, 1, data=Shuffled())
     assert run(tmp_path, 2, data=Shuffled(1)).steps == 6
     assert "Changed since then: the data" in caplog.text
+
+
+def test_a_stream_that_another_fit_has_read_from_is_replayed_too(tmp_path):
+    def script(directory, **options):
+        stream = endless()
+        warm = run(None, data=stream, steps=1)
+        return run(directory, data=stream, steps=6, params=warm.params, **options)
+
+    with pytest.raises(Crash):
+        script(tmp_path, on_step=failing_at(4))
+    assert_identical(script(tmp_path), script(None))
+
+
+@pytest.mark.parametrize(("kind", "length"), [(endless, "steps"), (Shuffled, "epochs")])
+def test_a_loader_that_lost_a_batch_to_a_refused_call_is_not_read_on(kind, length, tmp_path):
+    loader = kind()
+    for count in (1, 2):
+        result = run(tmp_path, data=loader, **{length: count})
+    assert_same(result.params, run(None, data=kind(), **{length: 2}).params, rtol=0, atol=0)
+    for count, message in [(2, "finished run"), (3, "has moved on")]:
+        with pytest.raises(CheckpointError, match=message):
+            run(tmp_path, data=loader, **{length: count})
+
+
+@pytest.mark.parametrize("eval_every", [None, 2])
+def test_a_run_whose_stream_ended_is_not_returned_for_another_fold(eval_every, tmp_path):
+    def fold(left_out, steps):
+        stream = (batch for i, batch in enumerate(batches(4)[:5]) if i != left_out)
+        return plain(tmp_path, data=stream, steps=steps, eval_every=eval_every)
+
+    with pytest.warns(UserWarning, match="data ended after 4"):
+        fold(1, 100)
+    for left_out, steps, message in [
+        (0, 100, "finished"),
+        (2, 100, "finished"),
+        (2, 200, "no batch"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            fold(left_out, steps)
+    with pytest.warns(UserWarning, match="data ended after 5"):
+        fold(None, 200)
+
+
+@pytest.mark.parametrize("step", [4, 7])
+def test_a_loader_that_the_callback_changes_is_refused(step, tmp_path):
+    def script(**options):
+        loader = Shuffled()
+        set_epoch = lambda epoch, *_: vars(loader).update(rng=np.random.default_rng(epoch + 1))
+        return run(tmp_path, data=loader, callback=set_epoch, **options)
+
+    with pytest.raises(Crash):
+        script(on_step=failing_at(step))
+    with pytest.raises(CheckpointError, match="as a callback may, give it get_state"):
+        script()

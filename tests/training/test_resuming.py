@@ -233,3 +233,30 @@ def test_a_best_loss_is_forgotten_only_if_it_was_measured_on_other_data(form, tm
     result = run(tmp_path, 5, 9, 20)
     assert (result.best_epoch, result.params) == (4, 9 - (9 - 0.875) / 4)
     assert "is forgotten" in caplog.text
+
+
+def test_a_best_entry_stands_if_only_another_metric_depends_on_the_batching(tmp_path):
+    rooted = lambda w, b: (distance(w, b), {"rmse": distance(w, b) ** 0.5})
+    options = {"loss_fn": rooted, "params": 0.0, "data": ONES, "patience": 9}
+    for epochs, rows in (2, [0, 0, -1, -1]), (3, [0, -1, 0, -1]):
+        validation = Opaque(np.float32(rows).reshape(2, 2))
+        result = plain(tmp_path, epochs, validation_data=validation, **options)
+    assert result.best_epoch == 0
+
+
+def test_a_metric_that_is_added_within_an_epoch_is_a_mean_of_its_own_steps(tmp_path):
+    def run(metrics, **options):
+        return plain(
+            tmp_path, 1, loss_fn=lambda p, b: (loss(p, b), metrics), batch_size=4, **options
+        )
+
+    with pytest.raises(Crash):
+        run({"old": 1.0, "wider": 1.0}, checkpoint_every=2, on_step=failing_at(3))
+    history = run({"new": 2.0, "wider": jnp.array([3.0, 4.0])}).history
+    assert (history["new"], history["wider"][0].tolist(), "old" in history) == ([2], [3, 4], False)
+
+
+def test_a_callback_that_raised_is_asked_again(tmp_path):
+    with pytest.raises(Crash):
+        plain(tmp_path, 9, callback=lambda index, metrics, _: failing_at(1)(index, metrics))
+    assert plain(tmp_path, 9, callback=lambda index, *_: index == 1).steps == 2

@@ -42,7 +42,7 @@ class Directory:
         local = None if folders.is_url(path) else Path(path).resolve()
         self._path = epath.Path(local or path)
         self._lock = None if local is None else Lock(local)
-        self._label = f"{argument} {self._path}"
+        self.name, self._label = str(self._path), f"{argument} {self._path}"
         self._frozen = self._path / "frozen-weights"
         self._writes = jax.process_index() == 0
         self._pending: concurrent.futures.Future[None] | None = None
@@ -83,7 +83,8 @@ class Directory:
         """None if there is no checkpoint at all. Format 1 is always read whole."""
         self.wait()
         faults = []
-        for folder in reversed(self._numbered()):
+        # A renamed copy is read only as a last resort, whatever its number.
+        for folder in sorted(self._numbered(), key=lambda x: (_is_renamed(x), -int(x.name))):
             if not _looks_like_ours(folder) or not folders.is_finished(folder):
                 continue
             try:
@@ -237,16 +238,22 @@ def _looks_like_ours(folder: epath.Path) -> bool:
 
 def _is_ours(folder: epath.Path) -> bool:
     """Enough to delete it. A link or a renamed copy is the user's."""
+    if os.path.islink(folder) or _is_renamed(folder):
+        return False
+    record = _record_if_any(folder)
+    return record.get("writer") == "safetrain" or record.keys() == format_1.FIELDS
+
+
+def _is_renamed(folder: epath.Path) -> bool:
+    return bool(_record_if_any(folder).get("folder", folder.name) != folder.name)
+
+
+def _record_if_any(folder: epath.Path) -> dict[str, Any]:
     try:
         record = folders.read_record(folder)
     except (OSError, ValueError):
-        return False
-    if not isinstance(record, dict) or os.path.islink(folder):
-        return False
-    is_written_here = record.get("folder", folder.name) == folder.name
-    return is_written_here and (
-        record.get("writer") == "safetrain" or record.keys() == format_1.FIELDS
-    )
+        return {}
+    return record if isinstance(record, dict) else {}
 
 
 def _brief(error: BaseException) -> str:

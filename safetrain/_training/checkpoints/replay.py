@@ -6,10 +6,9 @@ the only way to its fourth pass leads through the first three.
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from safetrain._training.checkpoints.format_2 import FORMAT, Checkpoint
 from safetrain._training.checkpoints.identity import DATA, LOSS, VALIDATION_DATA, VALIDATION_LOSS
@@ -24,6 +23,7 @@ from safetrain._training.plan import Plan
 if TYPE_CHECKING:
     from safetrain._training.run import Run
 
+_NOT_REPEATED = "data begins as it did then, but its later batches do not come again"
 _OTHER_BATCHES = "The loader gives other batches than it did. "
 
 
@@ -56,18 +56,29 @@ def catch_up(run: "Run", checkpoints: Checkpoints, saved: Checkpoint, changed: l
     def at_entry() -> None:
         repeat_validation(next(entries, None))
 
+    data = run.data
+    was_read = isinstance(data, Loader) and data.left_by == checkpoints.directory.name
     try:
-        news = _find_place(run.data, progress, run.plan, begins_alike(DATA), at_entry)
+        news = _find_place(data, progress, run.plan, begins_alike(DATA), was_read, at_entry)
     except _CannotReplay as reason:
         raise checkpoints.directory.refusal(
             f"the run cannot go on as an unbroken one would, because {reason}",
-            "Build the loader anew, as it was at the start, or give it get_state and set_state. To "
-            "go on with other batches, pass what load_checkpoint gives to a fit in another "
-            "directory.",
+            "Build the loader anew, as it was at the start. If other code changes it during the "
+            "run, as a callback may, give it get_state and set_state. To go on with other batches, "
+            "pass what load_checkpoint gives to a fit in another directory.",
         ) from None
     for entry in entries:
         repeat_validation(entry)
-    if isinstance(run.data, Loader) and run.data.was_read and DATA in saved.digests:
+    if isinstance(data, Loader) and data.is_one_shot and run.plan.steps is not None:
+        is_over = run.plan.is_finished(progress) or progress.lacks_entry()
+        if not is_over and data.peek() is None:
+            raise checkpoints.directory.refusal(
+                f"data has no batch beyond the {progress.steps} steps that were taken, and a "
+                "stream cannot be proved to be the one that they were taken on",
+                "Read the result with load_checkpoint, pass a longer stream, or choose another "
+                "directory to train anew.",
+            )
+    if was_read and DATA in saved.digests:
         identity.digests[DATA] = Digest(saved.digests[DATA])  # Its first batch now is a later one.
 
     if not is_best_valid or (not is_watched and {DATA, LOSS} & {*changed} and run.best is not None):
@@ -80,26 +91,29 @@ def catch_up(run: "Run", checkpoints: Checkpoints, saved: Checkpoint, changed: l
 def _best_measures_the_same(run: "Run", saved: Checkpoint, entry: int) -> bool:
     """Validate the best entry's weights again. That works where no digest can be compared."""
     progress, best = run.progress, run.best
-    assert best is not None
+    assert best is not None and run.plan.stopping is not None
     best = {name: array for name, array in best.items() if name[0] != "opt_state"}
     run.state.load(best, progress.best_step)
     measured = run.validate()
     latest = saved.latest()
     run.state.load({name: latest[name] for name in best}, progress.steps)
-    return all(
-        np.allclose(value, progress.history[name][entry], rtol=1e-4, atol=0, equal_nan=True)
-        for name, value in measured.items()
-        if isinstance(value, float) and entry < len(progress.history.get(name, ()))
-    )
+    name = run.plan.stopping.monitor
+    return math.isclose(measured[name], progress.history[name][entry], rel_tol=1e-4)
 
 
 def _find_place(
-    data: Data, progress: Progress, plan: Plan, begins_alike: bool, at_entry: Callable[[], None]
+    data: Data,
+    progress: Progress,
+    plan: Plan,
+    begins_alike: bool,
+    was_read: bool,
+    at_entry: Callable[[], None],
 ) -> str:
     """Move `data` to `progress`. Returns what the user should know about that.
 
     Args:
         begins_alike: Whether a loader has the length and first batch that the checkpoint records.
+        was_read: Whether an earlier call for this directory has read the same loader object.
         at_entry: Called where a replayed run was validated, since two loaders may draw from one
             random generator.
     """
@@ -107,22 +121,22 @@ def _find_place(
     if not isinstance(data, Loader):
         progress.step_in_epoch = step if step < data.steps else 0
         return ""
-    if not begins_alike and not data.was_read:
+    if not begins_alike and not was_read:
         progress.loader_from, progress.first_pass_end = progress.epoch, None
     # Grain refuses a position in other data.
     with contextlib.nullcontext() if begins_alike else contextlib.suppress(Exception):
         if _seek(data, progress, begins_alike):
             return "The loader is back at its saved position. "
-    if data.was_read and (data.is_one_shot or not (begins_alike or step)):
+    if was_read and data.left_at == progress.steps and (data.is_one_shot or not step):
         data.stand_at(step)
         return "The loader is read on from where it stands. "
     if data.is_list:
         _last(data.chunks(step))
         return ""
     if begins_alike:
-        return _replay(data, progress, plan.eval_every, at_entry)
-    if data.was_read:
-        raise _CannotReplay("it was saved inside a pass, and data has moved on from that pass")
+        return _replay(data, progress, plan.eval_every, was_read, at_entry)
+    if was_read:
+        raise _CannotReplay("an earlier call has read data, which has moved on from the saved step")
     if data.is_one_shot and plan.steps is not None:
         progress.step_in_epoch = 0
         return "The stream is read from where it stands. "
@@ -143,7 +157,11 @@ def _seek(data: Loader, progress: Progress, begins_alike: bool) -> bool:
 
 
 def _replay(
-    data: Loader, progress: Progress, eval_every: int | None, at_entry: Callable[[], None]
+    data: Loader,
+    progress: Progress,
+    eval_every: int | None,
+    was_read: bool,
+    at_entry: Callable[[], None],
 ) -> str:
     """Read all that the run has read, and see whether it ends in the same batches."""
     steps, last, first_pass_end = 0, None, None
@@ -157,10 +175,12 @@ def _replay(
             if eval_every is None:
                 at_entry()
     if last is None or progress.last_batch in (None, _digest(last)):
+        if progress.next_batch is not None and progress.next_batch != of_sample(data.peek()):
+            raise _CannotReplay(_NOT_REPEATED)
         progress.first_pass_end = first_pass_end
         return f"The loader's batches for {steps} steps were read again and skipped. "
-    if data.was_read or (first_pass_end is not None and first_pass_end == progress.first_pass_end):
-        raise _CannotReplay("data begins as it did then, but its later batches do not come again")
+    if was_read or (first_pass_end is not None and first_pass_end == progress.first_pass_end):
+        raise _CannotReplay(_NOT_REPEATED)
     progress.first_pass_end, progress.last_batch = first_pass_end, _digest(last)
     return _OTHER_BATCHES
 

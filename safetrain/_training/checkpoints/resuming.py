@@ -44,8 +44,11 @@ def resume(run: "Run", checkpoints: Checkpoints) -> None:
     is_longer = plan.is_longer_than(progress)
     if is_longer and {*changed} - {START, PATIENCE} and plan.is_out_of_patience(progress):
         progress.patience_from = progress.entries
+    progress.is_out_of_data &= not is_longer
     ended_anyway = plan.is_reached(progress) or plan.is_out_of_patience(progress)
-    if progress.stopped and not ended_anyway and not (is_longer and changed):
+    if progress.is_callback_due:
+        run.ask_callback_again()
+    elif progress.stopped and not ended_anyway and not (is_longer and changed):
         run.ask_callback_again()
         if plan.callback is not None and not progress.stopped and not is_longer:
             doubts["callback"] = "it stopped the run, and now would not"
