@@ -38,7 +38,7 @@ def to_numpy(value: ArrayLike) -> np.ndarray:
             # Another array over the same buffer, which takes no memory on the device.
             value = jax.make_array_from_single_device_arrays(value.shape, value.sharding, [value])
         else:
-            value = value.copy()
+            value = jax.device_put(value, may_alias=False)  # `copy` would compile for each shape.
     return np.asarray(value)
 
 

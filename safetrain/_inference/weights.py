@@ -53,7 +53,8 @@ class Packing:
         elif not isinstance(leaf, jax.Array):
             leaf = np.array(leaf)  # On the CPU, JAX would otherwise share the caller's memory.
         elif (sharding is None and leaf.committed) or jax.typeof(leaf).weak_type:
-            leaf = jax.device_get(leaf.copy())  # The copy keeps what is fetched, and is dropped.
+            # The copy keeps what is fetched, and is dropped.
+            leaf = jax.device_get(jax.device_put(leaf, may_alias=False))
         return jax.device_put(leaf, sharding)
 
     def copies(self, arguments: Arguments, names: list[Name]) -> Named:

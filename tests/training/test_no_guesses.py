@@ -8,6 +8,7 @@ import pytest
 
 import safetrain
 from safetrain import InvalidArgumentError, NonFiniteLossError, fit
+from tests.probes import no_compiles
 from tests.training.common import ONES, distance
 
 SGD = optax.sgd(0.1)
@@ -113,3 +114,12 @@ def test_no_host_copy_stays_on_the_callers_array(use, tmp_path):
     array = jax.device_put(ONES, jax.NamedSharding(MESH, jax.P("x")))
     USES[use](array, tmp_path)
     assert (array._npy_value is not None) == (use == "planted")
+
+
+def test_fetching_a_sharded_array_of_a_new_shape_compiles_nothing():
+    values = np.arange(4 * 131, dtype="f")
+    array = jax.device_put(values, jax.NamedSharding(MESH, jax.P("x")))
+    predict = safetrain.inference(jnp.multiply, 2.0)
+    predict.batched(values, batch_size=64)
+    with no_compiles():
+        assert (predict.batched(array, batch_size=64) == 2 * values).all()
