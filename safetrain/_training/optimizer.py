@@ -38,13 +38,6 @@ class Optimizer:
     def init(self, trainable: list[Any]) -> Any:
         return self._tx.init(self._tree.unflatten(trainable))
 
-    def trace_init(self, trainable: list[Any]) -> Any:
-        """The jaxpr of `init`, or None: it alone may look at values."""
-        try:
-            return _trace_on_leaves(self.init, trainable)[0]
-        except Exception:
-            return None
-
     def examine(self, trainable: list[Any], state: Any) -> Any:
         """Find the keywords that it takes. Returns `state` in the form that it has after a step."""
         loss, self._keywords = jax.ShapeDtypeStruct((), jnp.result_type(float)), _KEYWORDS

@@ -53,6 +53,8 @@ class Run:
         self._in_epoch = self.data.steps if isinstance(self.data, Arrays) else None
         self._unlogged: collections.deque[tuple[int, Entry]] = collections.deque()
         self._last_chunk: Chunk | None = None
+        callback, extras = self.plan.callback, ("model_state", "opt_state")
+        self._callback_extras = [] if callback is None else asked_for(callback, 3, extras)
 
     def train(self, show_progress: bool | None) -> None:
         plan, progress = self.plan, self.progress
@@ -195,7 +197,7 @@ class Run:
         if plan.callback is not None:
             self._finish_saving()  # It may read the directory, or use Orbax itself.
             index = progress.entries - (progress.tail is None)
-            asked = asked_for(plan.callback, 3, ("model_state", "opt_state"))
+            asked = self._callback_extras
             params, model_state, opt_state = self.outcome.copies("opt_state" in asked)
             offered = {"model_state": model_state, "opt_state": opt_state}
             extras = {name: offered[name] for name in asked}

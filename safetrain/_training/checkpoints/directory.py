@@ -83,8 +83,7 @@ class Directory:
         """None if there is no checkpoint at all. Format 1 is always read whole."""
         self.wait()
         faults = []
-        # A renamed copy is read only as a last resort, whatever its number.
-        for folder in sorted(self._numbered(), key=lambda x: (_is_renamed(x), -int(x.name))):
+        for folder in sorted(self._numbered(), key=_reading_order):
             if not _looks_like_ours(folder) or not folders.is_finished(folder):
                 continue
             try:
@@ -238,14 +237,19 @@ def _looks_like_ours(folder: epath.Path) -> bool:
 
 def _is_ours(folder: epath.Path) -> bool:
     """Enough to delete it. A link or a renamed copy is the user's."""
-    if os.path.islink(folder) or _is_renamed(folder):
-        return False
     record = _record_if_any(folder)
+    if os.path.islink(folder) or _is_renamed(folder, record):
+        return False
     return record.get("writer") == "safetrain" or record.keys() == format_1.FIELDS
 
 
-def _is_renamed(folder: epath.Path) -> bool:
-    return bool(_record_if_any(folder).get("folder", folder.name) != folder.name)
+def _is_renamed(folder: epath.Path, record: dict[str, Any]) -> bool:
+    return bool(record.get("folder", folder.name) != folder.name)
+
+
+def _reading_order(folder: epath.Path) -> tuple[bool, int]:
+    """The newest first. A renamed copy is read only as a last resort, whatever its number."""
+    return _is_renamed(folder, _record_if_any(folder)), -int(folder.name)
 
 
 def _record_if_any(folder: epath.Path) -> dict[str, Any]:
