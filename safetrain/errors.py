@@ -129,7 +129,7 @@ class TracerEscapeWarning(UserWarning):
 
 
 class LateInstallWarning(UserWarning):
-    """`install()` came after a module had taken one of upstream's functions, which it keeps.
+    """`install()` came after a module had used upstream's `jit`, or imported it by name.
 
     Examples:
         >>> import warnings, safetrain, jax.experimental.ode

@@ -226,8 +226,13 @@ class Specialization:
 
     def trips_transfer_guard(self, error: RuntimeError) -> bool:
         """Whether what was refused may be the move of our arguments, which are JAX's constants."""
-        has_own = self._policy.like_jax and not self.uses_jax and (self._leading or self.captured)
-        return bool(has_own) and "Disallowed device-to-device transfer" in str(error)
+        policy = self._policy
+        has_own = (policy.owns and self._leading) or (policy.like_jax and self.captured)
+        return (
+            bool(has_own)
+            and not self.uses_jax
+            and "Disallowed device-to-device transfer" in str(error)
+        )
 
     def lower_program(self, leaves: list[Any]) -> tuple[jax.stages.Lowered, list[Any]] | None:
         """The program that calls have run, if others can borrow it, and its first arguments."""

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import gc
 import inspect
-import os
 import re
 import traceback
 import weakref
@@ -23,6 +22,7 @@ import jax
 from safetrain._guard.holders import Reach, find_holder
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.traces import current_trace, lineage, may_be_dead, trace_of
+from safetrain._whose import PACKAGE
 from safetrain.errors import TracerEscapeError
 
 T = TypeVar("T")
@@ -30,7 +30,6 @@ T = TypeVar("T")
 # JAX skips an inner `jit` or `scan` body that it has traced before. Under this context it only
 # reuses traces that were made under guard.
 _guarded = jax.make_user_context(False)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def unguarded() -> contextlib.AbstractContextManager[Any]:
@@ -68,7 +67,7 @@ class Watch:
             with around():
                 return fn(*args, **kwargs)
 
-        self.function, self._promotions = watched, _promotions()
+        self.function, self._promotions = watched, promotions()
 
     def may_have_survivors(self) -> bool:
         """Without a collection or a walk over the heap. If not, it has none."""
@@ -141,7 +140,7 @@ def find_escape(
 ) -> tuple[Callable[[], Any], str] | None:
     """A weak reference to a tracer that `find_holder` finds, and what to tell the user."""
     found = find_holder(wanted, reach, getattr(fn, "static_arguments", None), fn)
-    return found and (weakref.ref(found[0]), _message(fn, found[1], _origin(found[0])))
+    return found and (weakref.ref(found[0]), _message(fn, found[1], origin(found[0])))
 
 
 def _survives(exists: Callable[[], bool]) -> bool:
@@ -153,7 +152,7 @@ def _survives(exists: Callable[[], bool]) -> bool:
     return exists()
 
 
-def _promotions() -> int:
+def promotions() -> int:
     """How many collections have moved objects to the oldest generation."""
     return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
@@ -162,17 +161,22 @@ def _has_tracers(ref: Callable[[], Any], promotions_at_start: int) -> bool:
     """A derivative rule keeps its trace alive, so a living trace need not mean a living tracer."""
     if ref() is None:
         return False
+    return any(_descends_from(ref, x) for x in tracers_since(promotions_at_start))
+
+
+def tracers_since(promotions_at_start: int) -> list[Any]:
+    """The living tracers that are newer than that reading of `promotions`, and perhaps others."""
     subclasses: list[type] = [jax.core.Tracer]
     for kind in subclasses:
         subclasses += kind.__subclasses__()
     kinds = set(subclasses[1:])
     # After a short trace its tracers are still young, which spares us a walk over the whole heap.
     candidates = gc.get_objects(0) + gc.get_objects(1)
-    if _promotions() != promotions_at_start:
+    if promotions() != promotions_at_start:
         candidates = gc.get_referrers(*kinds)  # Every object refers to its class.
     if kinds.isdisjoint(map(type, candidates)):
-        return False
-    return any(type(x) in kinds and _descends_from(ref, x) for x in candidates)
+        return []
+    return [x for x in candidates if type(x) in kinds]
 
 
 def _descends_from(ref: Callable[[], Any], tracer: Any) -> bool:
@@ -189,7 +193,7 @@ def _dead_tracers(error: BaseException) -> list[Any]:
     return found
 
 
-def _origin(tracer: Any) -> str | None:
+def origin(tracer: Any) -> str | None:
     """The user's line that made `tracer`. JAX tells it when a dead tracer is used."""
     try:
         jax.lax.optimization_barrier(tracer)
@@ -197,12 +201,12 @@ def _origin(tracer: Any) -> str | None:
         if line := _creation_line(str(error)):
             return line
     inner = (x for x in gc.get_referents(tracer) if isinstance(x, jax.core.Tracer))
-    return next(filter(None, map(_origin, inner)), None)
+    return next(filter(None, map(origin, inner)), None)
 
 
 def _creation_line(text: str) -> str | None:
     match = re.search(r"created on line (.+?)\. *\n", text)
-    return match[1] if match and _PACKAGE not in match[1] else None
+    return match[1] if match and PACKAGE not in match[1] else None
 
 
 def _message(fn: Callable[..., Any], holder: str, line: str | None) -> str:
@@ -212,6 +216,10 @@ def _message(fn: Callable[..., Any], holder: str, line: str | None) -> str:
         code = getattr(fn, "__code__", None)
         line = f"{code.co_filename}:{code.co_firstlineno}" if code else "the call"
         line += f" (as an argument of {name} or of a function inside it)"
+    return escape_message(name, holder, line)
+
+
+def escape_message(name: str, holder: str, line: str) -> str:
     return (
         f"A tracer escaped from {name}: it is held by {holder}, and was made at {line}. "
         "A tracer is a placeholder without a value, and JAX compiles only what a function "

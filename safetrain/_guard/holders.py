@@ -111,7 +111,7 @@ def _describe(chain: list[Any], modules: set[int]) -> str:
             if id(holder) in modules or getattr(before, "__globals__", None) is holder:
                 kind, path, suffix = "the global", key, f" of module {holder.get('__name__')}"
             elif isinstance(before, Arguments):
-                kind, path, suffix = "the argument", key, ""
+                kind, path, suffix = before.kind, key, ""
             elif isinstance(before, type) or getattr(before, "__dict__", None) is holder:
                 path += f".{key}"
             else:
@@ -134,6 +134,14 @@ class Arguments:
     """Arguments by name, as a root that `find_holder` describes by those names."""
 
     __slots__ = ("named",)
+    kind = "the argument"
 
     def __init__(self, named: dict[str, Any]) -> None:
         self.named = named
+
+
+class Locals(Arguments):
+    """The variables of a running function, likewise."""
+
+    __slots__ = ()
+    kind = "the variable"

@@ -5,17 +5,22 @@ import contextvars
 import functools
 import inspect
 import sys
+import traceback
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
 
+from safetrain._guard import guard
 from safetrain._guard.guard import EscapeGuard, Watch, find_escape
-from safetrain._guard.holders import Reach
+from safetrain._guard.holders import Locals, Reach, find_holder
 from safetrain._install import state
-from safetrain._install.whose import is_users, users_call
+from safetrain._jax.jaxprs import AnyJaxpr
+from safetrain._jax.traces import source_of, sources_of
+from safetrain._whose import is_users, users_call
 from safetrain.errors import TracerEscapeError, TracerEscapeWarning
 
 T = TypeVar("T")
@@ -25,6 +30,8 @@ _warned: set[Hashable] = set()
 # A program's own data can be millions of objects, and an escape is appended or assigned.
 _STRICT_REACH = Reach(is_users, ends=1000)
 _REACH = _STRICT_REACH._replace(most=100_000)
+_checked_bodies: weakref.WeakSet[AnyJaxpr] = weakref.WeakSet()
+_promotions_at_last_check = -1
 
 
 class UsersEscapeGuard(EscapeGuard):
@@ -59,6 +66,43 @@ class UsersEscapeGuard(EscapeGuard):
         raise error
 
 
+def refuse_escapes_from(bodies: Sequence[AnyJaxpr]) -> None:
+    """Raise if the user's code holds a tracer of one of these bodies of a loop or a branch.
+
+    They have been traced by the time that we see them, so a tracer is told by its function.
+    """
+    global _promotions_at_last_check
+    if all(body in _checked_bodies for body in bodies):
+        return
+    promotions = guard.promotions()
+    if message := _escape_from(set(map(source_of, bodies))):
+        raise TracerEscapeError(message)
+    _checked_bodies.update(bodies)
+    _promotions_at_last_check = promotions
+
+
+def _escape_from(sources: set[str]) -> str | None:
+    """What to tell the user of a tracer that was made in one of these functions, if one is held."""
+
+    def is_escape(chain: list[Any]) -> bool:
+        return not sources.isdisjoint(sources_of(chain[-1])) and _is_users(chain)
+
+    recent = guard.tracers_since(_promotions_at_last_check)
+    if all(sources.isdisjoint(sources_of(tracer)) for tracer in recent):
+        return None
+    roots = [
+        Locals(dict(frame.f_locals))
+        for frame, _ in traceback.walk_stack(sys._getframe().f_back)
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_users(frame.f_globals)
+    ]
+    if (found := find_holder(is_escape, _STRICT_REACH, *roots)) is None:
+        return None
+    tracer, holder = found
+    name, _, defined = min(sources.intersection(sources_of(tracer))).partition(" at ")
+    line = guard.origin(tracer) or f"{defined} (as an argument of {name})"
+    return guard.escape_message(name, holder, line)
+
+
 def _where(fn: Any) -> Hashable:
     """The same for a function that is built again. A library's wrappers differ only in name."""
     with contextlib.suppress(ValueError):
@@ -75,6 +119,8 @@ def _is_users(chain: list[Any]) -> bool:
     optimizer's state, belong to whatever holds them.
     """
     for holder in reversed(chain[:-1]):
+        if type(holder) is Locals:
+            return True
         namespace = _namespace_of(holder)
         if namespace is None:
             continue

@@ -1,31 +1,29 @@
-"""What takes the place of `jax.jit`, of `jax.lax`'s control flow and of differentiation."""
+"""What takes the place of `jax.jit`, and of the implementations of four of JAX's primitives.
 
-import functools
-from collections.abc import Callable
+A primitive's implementation runs when it is applied to concrete values. Every un-jitted loop or
+branch ends there, whichever function or transformation led to it. That includes the loop of a
+`custom_linear_solve` and the body of a `checkpoint`, which JAX evaluates equation by equation.
+"""
+
+import contextvars
 from typing import Any
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import Primitive
 
-from safetrain._compile import recompiles
-from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
-from safetrain._install import report
+from safetrain._compile import eager
+from safetrain._install import escapes, report, state
 from safetrain._install.jitted import jit
 from safetrain._install.replacement import Function, Replacement, replace
-from safetrain._install.tracebacks import PACKAGE, hiding_our_frames
+from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax.checks import verify
-from safetrain._jax.intercept import untransformed
-from safetrain._jax.jaxprs import INTEGER_POW
+from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, inner_jaxprs
+from safetrain._jax.settings import jit_is_disabled
+from safetrain._whose import PACKAGE
 
-_CONTROL_FLOW = {  # Each with the names of the programs that it runs.
-    "cond": ("cond",),
-    "switch": ("cond",),
-    "scan": ("scan",),
-    "map": ("scan",),
-    "while_loop": ("while",),
-    "fori_loop": ("scan", "while"),
-}
-_DERIVATIVES = "grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian"
+# JAX evaluates a program's equations one by one to find a NaN, which would lead back to us.
+_is_running = contextvars.ContextVar("is_running_control_flow", default=False)
 
 
 def replacements() -> list[Replacement]:
@@ -33,82 +31,41 @@ def replacements() -> list[Replacement]:
     # Errors and profiles then give the user's line, and not that of a wrapper of ours.
     source_info_util.register_exclusion(PACKAGE)
     jax.monitoring.register_event_duration_secs_listener(report.on_event)
+    impls = {primitive: _control_flow(primitive) for primitive in CONTROL_FLOW}
+    impls[INTEGER_POW] = _integer_pow(INTEGER_POW.impl)
+    eager.installed_impls.update(impls.values())
     return [
         replace(jax, "jit", lambda _: jit),
-        *(replace(jax.lax, name, _control_flow) for name in _CONTROL_FLOW),
-        *(replace(jax, name, _derivative) for name in _DERIVATIVES),
-        replace(jax, "jvp", _compiled_once),
-        *(replace(jax, name, _linearization) for name in ("vjp", "linearize")),
+        *(Replacement(each, "impl", each.impl, ours) for each, ours in impls.items()),
     ]
 
 
-def _compiled_once(fn: Function) -> Function:
-    """`fn`, with the control flow that it runs un-jitted sent through the cache."""
+def _control_flow(primitive: Primitive) -> Function:
+    original = primitive.impl
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return run_eagerly(fn, *args, **kwargs) if untransformed() else fn(*args, **kwargs)
+    def impl(*args: Any, **params: Any) -> Any:
+        if not state.is_installed or _is_running.get() or jit_is_disabled():
+            return original(*args, **params)
+        if state.strict:
+            escapes.refuse_escapes_from(inner_jaxprs(params))
+        token = _is_running.set(True)
+        try:
+            return eager.control_flow(primitive, args, params)
+        finally:
+            _is_running.reset(token)
 
-    return call
-
-
-def _control_flow(original: Function) -> Function:
-    noters = list(map(report.Noter, _CONTROL_FLOW[original.__name__]))
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not untransformed():
-            return original(*args, **kwargs)
-        made = recompiles.count.programs
-        result = run_eagerly(original, *args, **kwargs)
-        for noter in noters if recompiles.count.programs != made else ():
-            noter.note(original, args, kwargs)
-        return result
-
-    return call
+    return hiding_our_frames(impl)
 
 
-def _derivative(original: Function) -> Function:
-    def transform(*args: Any, **kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
-        ours = functools.update_wrapper(hiding_our_frames(_compiled_once(made)), made)
-        vars(ours).update(vars(made))  # Its `__wrapped__` is the user's function.
-        return ours
+def _integer_pow(original: Function) -> Function:
+    def impl(base: Any, *, y: int) -> Any:
+        # This is the one ordinary operation that comes here, so its test is first and short.
+        if y in eager.FIXED_EXPONENTS and getattr(base, "ndim", 0):
+            return original(base, y=y)
+        if state.is_installed and not jit_is_disabled():
+            result = eager.integer_pow(INTEGER_POW, [base], {"y": y})
+            if result is not NotImplemented:
+                return result
+        return original(base, y=y)
 
-    return transform
-
-
-def _linearization(original: Function) -> Function:
-    """The second result runs the other half of the control flow. Without any, it stays JAX's."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not untransformed():
-            return original(*args, **kwargs)
-        results, handled = run_eagerly_and_tell(lambda: original(*args, **kwargs))
-        if handled <= {INTEGER_POW}:
-            return results
-        return results[0], Linear(results[1]), *results[2:]
-
-    return call
-
-
-@jax.tree_util.register_pytree_node_class
-class Linear:
-    """The function that `vjp` or `linearize` returned, with its attributes and its leaves."""
-
-    def __init__(self, linear: Callable[..., Any]) -> None:
-        vars(self)["_linear"] = linear
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _compiled_once(self._linear)(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_linear"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._linear, name, value)
-
-    def tree_flatten(self) -> tuple[tuple[Any], None]:
-        return (self._linear,), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Any]) -> "Linear":
-        return cls(*children)
+    return impl

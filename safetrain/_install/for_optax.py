@@ -4,7 +4,7 @@ Only an un-jitted `update` changes: see `updates`. All else in which `safetrain.
 from Optax could change a program's numbers, and is left out. So RAdam keeps upstream's
 rounding errors, and a rebuilt optimizer equals no other: a step that takes one is traced again, and
 sees whichever globals have changed. Utilities and classes, such as `MultiSteps`, compile once
-through `jax.lax`.
+through JAX's primitives.
 """
 
 import collections
@@ -38,7 +38,7 @@ def replacements() -> list[Replacement]:
                 if id(value) not in by_original:
                     by_original[id(value)] = first = replace(module, name, _with_compiled_update)
                     library[first.ours] = TRACED_AS.get(value, value)
-                found.append(by_original[id(value)]._replace(module=module, name=name))
+                found.append(by_original[id(value)]._replace(owner=module, name=name))
     return found
 
 

@@ -1,11 +1,11 @@
-"""Find the modules that took upstream's functions before `install` came."""
+"""Find the modules that used upstream's `jit` before `install` came."""
 
 import contextlib
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from safetrain._install.whose import STACK
+from safetrain._whose import STACK
 
 
 def too_late_for(originals: Iterable[Any]) -> list[str]:

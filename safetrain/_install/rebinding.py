@@ -1,4 +1,4 @@
-"""`install` and `uninstall`: the only code that rebinds upstream's names."""
+"""`install` and `uninstall`: the only code that changes upstream's names or primitives."""
 
 import atexit
 import functools
@@ -25,10 +25,10 @@ rebound: dict[str, list[Replacement]] = {}
 def install(*, strict: bool | None = None, report: bool | None = None) -> None:
     """Make JAX, Optax and NNX compile once, for this program and the libraries that it imports.
 
-    It rebinds `jax.jit`, `jax.lax`'s control flow, JAX's differentiation, and the functions of
-    Optax and NNX, each when its module is imported. Call it before other imports: it gives a
-    `LateInstallWarning` that names the modules that have already taken upstream's. It can be
-    repeated, and an option that is not given stays as it is.
+    It replaces `jax.jit`, the implementations of JAX's control flow and integer powers, and the
+    functions of Optax and NNX, each when its module is imported. Call it before other imports: it
+    gives a `LateInstallWarning` that names the modules that have already used upstream's `jit`. It
+    can be repeated, and an option that is not given stays as it is.
 
     Args:
         strict: Make a tracer that escapes from your code an error, rather than a warning.
@@ -57,12 +57,12 @@ def install(*, strict: bool | None = None, report: bool | None = None) -> None:
     if state.reports:
         atexit.unregister(_print_report)
         atexit.register(_print_report)
-    originals = [each.original for target in rebound.values() for each in target]
-    if not was_installed and "jax" in rebound and (late := too_late_for(originals)):
+    jits = [each.original for target in rebound.values() for each in target if each.name == "jit"]
+    if not was_installed and jits and (late := too_late_for(jits)):
         message = (
             f"safetrain.install() came too late for {', '.join(late)}. What these have already "
-            "jitted, or imported by name, stays upstream's, and may compile again and again. Call "
-            "install() before importing them, or start with `python -m safetrain`."
+            "jitted, or will jit with a `jit` that they imported by name, may compile again and "
+            "again. Call install() before importing them, or start with `python -m safetrain`."
         )
         warnings.warn(message, LateInstallWarning, stacklevel=2)
 
@@ -84,17 +84,15 @@ def uninstall() -> None:
     if _watcher in sys.meta_path:
         sys.meta_path.remove(_watcher)
     while rebound:
-        for module, name, original, ours in rebound.popitem()[1]:
-            if getattr(module, name, None) is ours:  # Another's patch is theirs to undo.
-                setattr(module, name, original)
+        for each in rebound.popitem()[1]:
+            each.swap(each.ours, each.original)
 
 
 def _rebind(target: str) -> None:
     if state.is_installed and target not in rebound:
         rebound[target] = _replacements(target)
-        for module, name, original, ours in rebound[target]:
-            if getattr(module, name, None) is original:
-                setattr(module, name, ours)
+        for each in rebound[target]:
+            each.swap(each.original, each.ours)
 
 
 @functools.cache

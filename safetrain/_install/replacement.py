@@ -1,4 +1,4 @@
-"""A function of ours, under the name of one of upstream's."""
+"""A function of ours, in the place of one of upstream's."""
 
 import functools
 import inspect
@@ -13,10 +13,21 @@ Function = Callable[..., Any]
 
 
 class Replacement(NamedTuple):
-    module: ModuleType
+    """`ours` for the attribute `name` of a module, or for the `impl` of one of JAX's primitives."""
+
+    owner: Any
     name: str
     original: Function
     ours: Function
+
+    def swap(self, old: Function, new: Function) -> None:
+        """Put `new` in the place of `old`. If another's patch is there instead, it stays."""
+        if getattr(self.owner, self.name, None) is not old:
+            return
+        if isinstance(self.owner, ModuleType):
+            setattr(self.owner, self.name, new)
+        else:
+            self.owner.def_impl(new)
 
 
 def replace(module: ModuleType, name: str, make: Callable[[Function], Function]) -> Replacement:

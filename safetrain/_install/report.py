@@ -10,7 +10,7 @@ from typing import Any
 
 from safetrain._compile import recompiles
 from safetrain._install import state
-from safetrain._install.whose import users_call
+from safetrain._whose import users_call
 
 # A line is listed once one program has compiled in this many of its runs, or this often in all.
 # A single run of `init` compiles the same operation for each shape in a model.

@@ -1,12 +1,11 @@
 """Keep our frames out of a program's tracebacks. JAX has no public way to add to its own filter."""
 
-import os
 import sys
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from safetrain._whose import PACKAGE
 
 
 def hiding_our_frames(fn: Callable[..., Any]) -> Callable[..., Any]:

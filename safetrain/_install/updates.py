@@ -16,7 +16,7 @@ from safetrain._compile.keys import is_plain
 from safetrain._install import report
 from safetrain._install.replacement import Function
 from safetrain._jax.intercept import intercept
-from safetrain._jax.jaxprs import INTEGER_POW, JIT, is_power
+from safetrain._jax.jaxprs import JIT, is_power
 from safetrain._jax.traces import is_staging, staging_depth
 from safetrain._optimizers.parts import Parts, in_library, library, stays_whole
 from safetrain._optimizers.recipe import Recipe, take_apart
@@ -100,15 +100,10 @@ class PlainInit(_ByIdentity, Init):
 
 class CautiousUpdate(_ByIdentity, Update):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_staging():
-            return self.__wrapped__(*args, **kwargs)
-        parts = self.recipe.parts
+        parts = None if is_staging() else self.recipe.parts
         if parts is not None and _fit_one_program([*args, *kwargs.values()], parts.arrays):
             return super().__call__(*args, **kwargs)
-        return self._as_upstream(lambda: self.__wrapped__(*args, **kwargs))
-
-    def _may_compile(self, handled: set[Any]) -> bool:
-        return INTEGER_POW in handled  # `jax.lax` sees to control flow.
+        return self.__wrapped__(*args, **kwargs)
 
     @functools.cached_property
     def _recompiles(self) -> recompiles.Listener:

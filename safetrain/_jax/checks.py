@@ -56,7 +56,8 @@ def _tracers() -> None:
         jax.lax.map(keep, x)
 
     _expect(traces.is_staging(), False)
-    jax.make_jaxpr(outer)(_X)
+    closed = jax.make_jaxpr(outer)(_X)
+    _expect(traces.sources_of(seen[0][0]), [traces.source_of(closed)])
     top = traces.trace_of(seen[0][0])
     for tracer, staging in seen:
         descends = any(trace is top for trace in traces.lineage(traces.trace_of(tracer)))

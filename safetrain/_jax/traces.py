@@ -56,5 +56,16 @@ def may_be_dead(value: Any) -> bool:
     return not trace.is_valid() or (_stages(trace) and trace not in lineage(current_trace()))
 
 
+def sources_of(tracer: Tracer) -> list[str]:
+    """The functions that were being recorded when `tracer` was made, as `source_of` names them."""
+    recording = filter(_stages, lineage(trace_of(tracer)))
+    return [trace.frame.debug_info.func_src_info for trace in recording]  # type: ignore[attr-defined]
+
+
+def source_of(jaxpr: Any) -> str:
+    """Such as `cell at model.py:12`. A derivative of `jaxpr` has the same."""
+    return str(jaxpr.jaxpr.debug_info.func_src_info)
+
+
 def _stages(trace: Trace) -> bool:
     return type(trace).__name__ == "DynamicJaxprTrace"

@@ -352,8 +352,7 @@ def _run_without_a_program(stage: _Stage, parts: Parts, eagerly: Callable[[], An
     every step, so once it has been seen not to need that, only the user's callables get it.
     """
     if stage.leaks is not False:
-        result, handled = run_eagerly_and_tell(eagerly)
-        stage.leaks = bool(handled)
+        result, stage.leaks = run_eagerly_and_tell(eagerly)
         return result
     if not parts.callables:
         return eagerly()

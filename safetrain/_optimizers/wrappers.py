@@ -197,13 +197,10 @@ class Update(_ByRecipe):
         if not self._needs_interception:
             return plainly()
         result, handled = run_eagerly_and_tell(plainly)
-        self._needs_interception = self._may_compile(handled)
-        return result
-
-    def _may_compile(self, handled: set[Any]) -> bool:
-        """Optax's own code takes the same path on every step, and a user's callable may not."""
+        # Optax's own code takes the same path on every step, and a user's callable may not.
         parts = self.recipe.first_parts
-        return bool(handled or parts is None or parts.callables)
+        self._needs_interception = bool(handled or parts is None or parts.callables)
+        return result
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts | None:
         """`_split_call`, but JAX arrays in the last call's tree get its layout at once."""

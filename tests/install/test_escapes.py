@@ -1,4 +1,5 @@
 import functools
+import gc
 import sys
 import types
 import warnings
@@ -85,3 +86,38 @@ def test_a_librarys_own_is_left_alone(library, strict):
     with installed(strict=strict), warnings.catch_warnings(action="error"):
         assert jax.jit(lambda x: lazy.doubled(library.remember(x)))(1.0) == 2
     assert all(isinstance(x, jax.core.Tracer) for x in (lazy.kept, library.latest[0]))
+
+
+ROUTES = {
+    "scan": lambda cell: jax.lax.scan(lambda h, x: (cell(h + x), None), 0.0, jnp.ones(3)),
+    "grad of scan": lambda cell: jax.grad(lambda x: jax.lax.map(cell, x).sum())(jnp.ones(3)),
+    "grad in while": lambda cell: jax.lax.while_loop(lambda h: h < 0, jax.grad(cell), 0.0),
+    "cond": lambda cell: jax.lax.cond(True, cell, lambda h: h, 0.0),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_strict_refuses_an_escape_from_unjitted_control_flow(route):
+    weights = {}
+
+    def cell(h):
+        gc.collect(1)  # As happens during a long trace.
+        return h * weights.setdefault("w", h * 0.5)
+
+    with installed(strict=True):
+        with pytest.raises(safetrain.TracerEscapeError, match=r"`weights\['w'\]`"):
+            ROUTES[route](cell)
+        weights.clear()
+        ROUTES[route](lambda h: jax.nn.relu(h))
+    with installed():
+        ROUTES[route](lambda h: cell(h))
+
+
+def test_a_loop_is_not_blamed_for_other_tracers(library):
+    def outer(x):
+        with jax.ensure_compile_time_eval():
+            return x * ROUTES["scan"](library.remember)[0]
+
+    with installed(strict=True):
+        assert jax.jit(outer)(2.0) == 6
+        assert jax.grad(lambda x: ROUTES["scan"](lambda h: h * x)[0])(1.0) == 6

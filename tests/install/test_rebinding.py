@@ -15,7 +15,7 @@ import pytest
 import safetrain
 from safetrain._install import state
 from tests.optional_nnx import HAS_NNX, nnx
-from tests.probes import compiles, installed, no_compiles, python
+from tests.probes import installed, python
 
 X = jnp.arange(4.0)
 
@@ -41,7 +41,8 @@ def test_only_public_names_change_and_all_come_back():
             assert once[key].__doc__ == before[key].__doc__, key
             assert pickle.loads(pickle.dumps(once[key])) is once[key], key
         assert b"safetrain" not in pickle.dumps([once[key] for key in changed])
-    assert {"jit", "grad", "vjp", "scan", "cond", "radam", "muon"} <= {key[1] for key in changed}
+    assert {"radam", "muon"} <= {name for _, name in changed}
+    assert {key for key in changed if key[0].startswith("jax")} == {("jax", "jit")}
     assert (("flax.nnx", "jit") in changed) == HAS_NNX
     after = names()
     assert all(after[key] is value for key, value in before.items()) and sys.meta_path == finders
@@ -65,22 +66,24 @@ def test_options_stay_until_they_are_changed():
     assert not state.strict
 
 
-def test_anothers_patch_is_left_alone(monkeypatch):
-    original = jax.lax.scan
+def test_anothers_patch_is_left_alone():
+    scan = jax.extend.core.primitives.scan_p
+    original = scan.impl
     with installed():
-        ours = jax.lax.scan
-        jax.lax.scan = theirs = lambda *args: ours(*args)
+        ours = scan.impl
+        theirs = scan.def_impl(lambda *args, **params: ours(*args, **params))
     try:
-        assert jax.lax.scan is theirs and theirs(lambda c, x: (c + x, x), 0.0, X)[0] == 6
+        assert scan.impl is theirs and jax.lax.scan(lambda c, x: (c + x, x), 0.0, X)[0] == 6
     finally:
-        jax.lax.scan = original
+        scan.def_impl(original)
 
 
 def test_it_says_which_libraries_it_is_too_late_for(monkeypatch):
     sources = {
-        "by_name": "from jax.lax import scan",
+        "by_name": "from jax import jit",
         "decorated": "import jax\nclass Model:\n    step = jax.jit(lambda self: 0)",
         "in_time": "import jax\nfrom jax.numpy import sin\ndef f(x): return jax.jit(abs)(x)",
+        "in_time_too": "from jax import grad\nfrom jax.lax import scan\nfrom optax import radam",
     }
     for name, source in sources.items():
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
@@ -163,35 +166,6 @@ def test_a_caught_error_has_no_frame_of_ours_unless_jaxs_filter_is_off():
             jax.config.update("jax_traceback_filtering", before)
 
 
-DERIVATIVES = {
-    "grad": lambda f: jax.grad(f)(X),
-    "value_and_grad": lambda f: jax.value_and_grad(f)(X),
-    "jacfwd": lambda f: jax.jacfwd(f)(X),
-    "jacrev": lambda f: jax.jacrev(f)(X),
-    "jvp": lambda f: jax.jvp(f, (X,), (X,)),
-    "vjp": lambda f: jax.tree.map(lambda x: x, jax.vjp(f, X)[1])(1.0),
-    "linearize": lambda f: jax.linearize(f, X)[1](X),
-}
-
-
-@pytest.mark.parametrize(
-    "name", [n if n == "vjp" else pytest.param(n, marks=pytest.mark.full) for n in DERIVATIVES]
-)
-def test_unjitted_derivatives_of_new_control_flow_compile_once(name):
-    def derivative():
-        step = lambda c, x: (jax.nn.relu(c * x + 1), None)
-        return DERIVATIVES[name](lambda x: jax.lax.scan(step, 1.0, x)[0])
-
-    with installed():
-        derivative()
-        with no_compiles():
-            ours = derivative()
-    derivative()
-    with compiles() as upstream:
-        chex.assert_trees_all_close(ours, derivative())
-    assert upstream
-
-
 def test_an_optimizer_is_shown_as_upstreams():
     shown = lambda: re.sub("0x[0-9a-f]+", "", repr(optax.nadam(0.1)))  # A `functools.partial`.
     before = shown()
@@ -200,7 +174,7 @@ def test_an_optimizer_is_shown_as_upstreams():
 
 
 def test_classes_stay_upstreams():
-    square = lambda x: x**2
-    before = optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(square, 1.0)[1])
+    square = lambda x: jax.lax.map(lambda x: x**2, x[None])
+    before = optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(square, X)[1])
     with installed():
-        assert before == (optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(square, 1.0)[1]))
+        assert before == (optax.MultiSteps, nnx.RNN, nnx.Optimizer, type(jax.vjp(square, X)[1]))

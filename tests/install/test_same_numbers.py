@@ -186,6 +186,22 @@ def nnx_state_that_changes_in_a_chain_or_a_backward_rule(see):
 
 
 @program
+def a_mesh_that_is_set_in_an_update_a_schedule_or_a_backward_rule(see):
+    mesh = jax.make_mesh((1,), ("data",), devices=DEVICES[:1])
+
+    def doubled(x, *_):
+        with jax.set_mesh(mesh):
+            return jnp.asarray(np.asarray(x * 2))
+
+    steps(see, optax.chain(optax.stateless(doubled), optax.sgd(0.5)), X, 2)
+    steps(see, optax.sgd(lambda count: float(doubled(count))), X, 2)
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, grads: (float(doubled(grads)),))
+    see(lambda: jax.grad(same)(1.0))
+    see(lambda: nnx.grad(lambda model: same(model.weight[0]))(Scaled())["weight"][...])
+
+
+@program
 def a_weakly_typed_initial_state(see):
     see(lambda: optax.scale_by_zoom_linesearch(2).init(X))
 

@@ -9,6 +9,9 @@ from typing import Any
 STACK = ("jax", "jaxlib", "flax", "optax", "safetrain")
 """Libraries, wherever they are installed."""
 
+PACKAGE = os.path.dirname(__file__) + os.sep
+"""The folder of safetrain's own files."""
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 
@@ -21,9 +24,13 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
     started = getattr(sys.modules.get("__main__"), "__package__", None) or ""
     if package in ("__main__", "__mp_main__", started.partition(".")[0]):
         return True
-    if not isinstance(file, str):
-        return package not in sys.stdlib_module_names
-    return not (_SITE in file or _DIST in file or file.startswith(_STANDARD_LIBRARY))
+    return is_users_file(file) if isinstance(file, str) else package not in sys.stdlib_module_names
+
+
+def is_users_file(file: str) -> bool:
+    """Whether a source file is part of no installed package, and not of Python's own library."""
+    is_installed = _SITE in file or _DIST in file
+    return not (is_installed or file.startswith((_STANDARD_LIBRARY, PACKAGE, "<frozen ")))
 
 
 def users_call() -> tuple[FrameType, FrameType]:
