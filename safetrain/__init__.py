@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from safetrain._inference.predictor import Predictor, inference
     from safetrain._inference.throughput import Throughput, throughput
     from safetrain._install.rebinding import install, uninstall
+    from safetrain._install.report import report
     from safetrain._layers.repeat import Repeat
     from safetrain._layers.sequential import Sequential
     from safetrain._layers.stacking import stack_layers, unstack_layers
@@ -70,6 +71,7 @@ __all__ = [
     "optax",
     "pad_to_bucket",
     "radam",
+    "report",
     "scale_by_radam",
     "stack_layers",
     "throughput",
@@ -88,6 +90,7 @@ _LAZY = {
     "_inference.throughput": ("Throughput", "throughput"),
     "_install.notebook": ("load_ipython_extension", "unload_ipython_extension"),
     "_install.rebinding": ("install", "uninstall"),
+    "_install.report": ("report",),
     "_layers.repeat": ("Repeat",),
     "_layers.sequential": ("Sequential",),
     "_layers.stacking": ("stack_layers", "unstack_layers"),

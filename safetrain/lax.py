@@ -30,7 +30,8 @@ def _compiled_once(upstream: Callable[_P, _T], arguments: str, result: str) -> C
         made = recompiles.count.programs
         result = run_eagerly(upstream, *args, **kwargs)
         if recompiles.count.programs != made:
-            by_line[recompiles.users_line()[0]].note(upstream, args, kwargs)
+            at_line = by_line[recompiles.users_line()[0]]
+            at_line.note_compile(at_line.describe(upstream, args, kwargs))
         return result
 
     name = upstream.__name__

@@ -5,11 +5,11 @@ keeps its own programs, and the cache keeps those that may serve a function that
 few of the newest, and those that have been wanted before. Of the others it remembers hashes alone.
 """
 
+import collections
 import dataclasses
 import math
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -69,12 +69,15 @@ programs: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDict
 matches: "weakref.WeakValueDictionary[Hashable, Match]" = weakref.WeakValueDictionary()
 """By the trace that each program served last, which then needs no new decision."""
 
+totals: collections.Counter[str] = collections.Counter()
+"""The `hits` and `compiles` of `cache_info`."""
+
 _compiled: Budget[Executable] = Budget()
 _kept: set[Executable] = set()
 _new: Recent[Program] = Recent()  # Those of `_kept` that have not come back.
 _parts: Recent[Program] = Recent()
 _histories: Recent[History] = Recent()
-_met: OrderedDict[int, None] = OrderedDict()
+_met: collections.OrderedDict[int, None] = collections.OrderedDict()
 _users: weakref.WeakSet[_User] = weakref.WeakSet()
 
 
@@ -103,7 +106,8 @@ def count(executable: Executable, came_back: bool) -> None:
         if came_back:
             executable.rank = USED_LATELY
         if executable not in _compiled:
-            recompiles.count_one()
+            recompiles.count.programs += 1
+            totals["compiles"] += 1
             _compiled.add(executable)
             _trim()
 
@@ -161,7 +165,7 @@ def clear_cache() -> None:
     with lock:
         for table in (*_users, _kept, _new, _parts, _compiled):
             table.clear()
-        for memory in (programs, matches, _histories, _met):
+        for memory in (programs, matches, _histories, _met, totals):
             memory.clear()
 
 
@@ -171,14 +175,19 @@ class _Counts(NamedTuple):
 
 
 class CacheInfo(_Counts):
-    """The pair of how many programs are compiled and may be. It has the same in bytes."""
+    """The pair of how many programs are compiled and may be. `cache_info` tells the rest."""
 
     nbytes: int
     max_bytes: int
+    hits: int
+    compiles: int
 
 
 def cache_info() -> CacheInfo:
     """What is compiled and may be: `size` and `limit` in programs, `nbytes` and `max_bytes`.
+
+    Since the cache was last cleared, `compiles` programs have been compiled, and `hits` new traces
+    have found theirs there. A repeated call needs no trace, and counts as neither.
 
     Examples:
         >>> import safetrain
@@ -186,10 +195,13 @@ def cache_info() -> CacheInfo:
         >>> results = [safetrain.jit(lambda x: x + 1)(n) for n in range(3)]
         >>> safetrain.cache_info()
         CacheInfo(size=1, limit=512)
+        >>> safetrain.cache_info().compiles, safetrain.cache_info().hits
+        (1, 2)
     """
     with lock:
         info = CacheInfo(len(_compiled), options.max_programs)
         info.nbytes, info.max_bytes = _compiled.nbytes, options.max_bytes
+        info.hits, info.compiles = totals["hits"], totals["compiles"]
     return info
 
 

@@ -4,7 +4,6 @@ A `Miss` is caught here, and by the shortcuts of `nnx.jit`, which then come here
 """
 
 import contextlib
-import functools
 import gc
 import logging
 from collections.abc import Callable
@@ -12,17 +11,21 @@ from typing import Any, Protocol, TypeVar
 
 import jax
 
-from safetrain._compile import cache, recompiles
+from safetrain._compile import cache, lines, recompiles
 from safetrain._compile.ahead_of_time import sharing_its_compile
 from safetrain._compile.budget import USED_LATELY
+from safetrain._compile.descriptions import Description
 from safetrain._compile.known import Known, Traces
+from safetrain._compile.recursion import room_to_nest
 from safetrain._compile.signature import Args, Kwargs, Miss, Signature, signature_of
 from safetrain._compile.specialization import Call, Policy, Specialization, any_deleted, miss
 from safetrain._compile.staging import Staged, jit_once
 from safetrain._compile.static_fields import StaticObjects
 from safetrain._guard.guard import EscapeGuard, unguarded
 from safetrain._jax.edits import as_unjitted
+from safetrain._jax.jaxprs import has_unusable_donation
 from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
+from safetrain._jax.traces import is_staging
 from safetrain.errors import SafetrainError
 
 T = TypeVar("T")
@@ -72,6 +75,7 @@ class Dispatcher:
         limit: int = SIGNATURES,
     ) -> None:
         self._policy, self._guard, self._weak_statics = policy, guard, weak_statics
+        self._recompiles = policy.recompiles
         self._lock = lock or contextlib.nullcontext()
         self._traced = Traces() if traced is None else traced
         self._limit, self._known = limit, Known(limit)
@@ -94,7 +98,7 @@ class Dispatcher:
                 try:
                     first = self._known.first
                     result = first.call(*args, **kwargs) if kwargs else first.call(*args)
-                    first.executable.rank = USED_LATELY
+                    first.executable.rank, self._recompiles.was_reused = USED_LATELY, True
                     return result
                 except Miss:
                     pass
@@ -124,7 +128,7 @@ class Dispatcher:
 
     def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
         """`jax.jit(fn).trace(*args, **kwargs)`, sharing its trace and compile with the calls."""
-        with self._lock, unguarded():
+        with self._lock, unguarded(), room_to_nest():
             signature, leaves = self._signature(fn, args, kwargs)
             known = self._known.get(signature)
             holder = known and (known.retraced or known)
@@ -133,10 +137,10 @@ class Dispatcher:
                     return sharing_its_compile(holder, holder.jitted.trace(*args, **kwargs), leaves)
 
             def specialize(fn: Call) -> tuple[Specialization, jax.stages.Traced]:
-                staged = Staged(fn, args, kwargs, self._policy.options)
+                staged = Staged.of(fn, args, kwargs, self._policy.options)
                 return Specialization(staged, signature, self._policy), staged.traced
 
-            new, traced = self._guarded(fn, specialize)
+            new, traced = self._guarded(fn, self._recompiles.describe(fn, args, kwargs), specialize)
             if known is None:
                 self._remember(new, None)
             elif not new.captures_tracers:
@@ -154,12 +158,8 @@ class Dispatcher:
     def _call_slowly(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
         if jit_is_disabled():
             return fn(*args, **kwargs)
-        with self._lock, unguarded():
-            made = recompiles.count.programs
-            chosen, call = self._choose(fn, args, kwargs)
-            if recompiles.count.programs != made and self._policy.recompiles is not None:
-                statics = getattr(fn, "static_arguments", None)
-                self._policy.recompiles.note(fn, args, kwargs, statics.named if statics else {})
+        with self._lock, unguarded(), room_to_nest():
+            chosen, call = self._choose_and_note(fn, args, kwargs)
             try:
                 return call(*args, **kwargs)
             except Miss:
@@ -171,25 +171,46 @@ class Dispatcher:
                 if not chosen.may_retry(jax.tree.leaves((args, kwargs))):
                     raise
                 failure = repr(error)
+            finally:
+                recompiles.count.is_noted = False
             return self._call_as_jax(fn, args, kwargs, chosen, failure)
 
-    def _choose(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Specialization, Call]:
-        """The specialization for a call, traced now if need be, and what to call."""
+    def _choose_and_note(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Specialization, Call]:
+        """As `_choose`, with a note for the report of what it traced or is about to compile."""
+        chosen, call, traced = self._choose(fn, args, kwargs)
+        if chosen.must_compile:
+            chosen.must_compile = False
+            described = traced or self._recompiles.describe(fn, args, kwargs)
+            self._recompiles.note_compile(described, chosen.compiled())
+            recompiles.count.is_noted = True
+        elif traced is not None and self._policy.like_jax and not is_staging():
+            lines.note_trace(chosen.name, traced, self._recompiles)
+        self._recompiles.was_reused = traced is None
+        return chosen, call
+
+    def _choose(
+        self, fn: Call, args: Args, kwargs: Kwargs
+    ) -> tuple[Specialization, Call, Description | None]:
+        """The specialization for a call, what to call, and its description if it was traced now."""
         signature, leaves = self._signature(fn, args, kwargs)
-        known = self._known.get(signature)
+        known, described = self._known.get(signature), None
         if known is None or (call := known.choose(leaves)) is None:
             if known and known.retraced and (call := known.retraced.choose(leaves)):
-                return known.retraced, call
+                return known.retraced, call, None
             self._free_dropped_models(signature)
-            specialize = functools.partial(self._specialize, signature, leaves, args, kwargs)
-            new, call = self._guarded(fn, specialize)
+
+            def specialize(fn: Call) -> tuple[Specialization, Call]:
+                return self._specialize(signature, leaves, args, kwargs, fn)
+
+            described = self._recompiles.describe(fn, args, kwargs)
+            new, call = self._guarded(fn, described, specialize)
             if known is not None and known.program is not None:  # It only lacks the user's code.
                 known.retraced = None if new.captures_tracers else new
-                return new, call
+                return new, call, described
             self._known.discard(known)
             known = new
         self._remember(known, leaves)
-        return known, call
+        return known, call, described
 
     def _call_as_jax(
         self, fn: Call, args: Args, kwargs: Kwargs, failed: Specialization, failure: str | None
@@ -210,7 +231,8 @@ class Dispatcher:
         jit_once(fn, self._policy.options).trace(*args, **kwargs)  # Names the argument.
         return signature_of(args, kwargs)
 
-    def _guarded(self, fn: Call, trace: Callable[[Call], T]) -> T:
+    def _guarded(self, fn: Call, call: Description, trace: Callable[[Call], T]) -> T:
+        trace = self._recompiles.tracing(call, trace)
         return trace(fn) if self._guard is None else self._guard.run(fn, trace)
 
     def _specialize(
@@ -218,11 +240,14 @@ class Dispatcher:
     ) -> tuple[Specialization, Call]:
         objects, options = StaticObjects(signature.tree), self._policy.options
         hides = self._must_hide(objects)
-        staged = Staged(fn, args, kwargs, options, hide_nodes=hides)
+        staged = Staged.of(fn, args, kwargs, options, hide_nodes=hides)
         if self._policy.like_unjitted:
             staged.jaxpr = as_unjitted(staged.jaxpr)
         new = Specialization(staged, signature, self._policy, objects)
         call = new.choose(leaves) or miss
+        is_shared = new.program is not None and not new.must_compile
+        if is_shared and self._policy.like_jax and has_unusable_donation(staged.traced):
+            staged.traced.lower()  # This is when JAX warns, and the shared program is past it.
         # One trace is kept for each program, so that new models and numbers do not pile them up.
         # It is dropped before the guard looks, which is cheapest when nothing is left.
         program = new.program or new.part
@@ -272,6 +297,6 @@ def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:
 def run_traced(fn: Call, *args: Any) -> Any:
     """Trace `fn(*args)` anew, and run it by the cache's program or by one that goes afterwards."""
     signature, leaves = signature_of(args, {})
-    once = Specialization(Staged(fn, args), signature, Policy())
+    once = Specialization(Staged.of(fn, args), signature, Policy())
     call = once.choose(leaves) or miss
     return call(*args) if once.call_on_leaves is None else once.call_on_leaves(*leaves)

@@ -199,15 +199,28 @@ def inner_fingerprint(jaxpr: AnyJaxpr) -> Fingerprint:
 def fingerprint(jaxpr: Jaxpr) -> Fingerprint | None:
     """The fingerprint of `jaxpr`, or None where sharing its program cannot be shown safe."""
     try:
-        if not jaxprs.has_only_host_effects(jaxpr):
-            raise _Incomparable("effects")
-        return Fingerprint(jaxpr)
+        return _of_whole(jaxpr)
     except _Incomparable as reason:
         _log.debug("Not sharing %s: it has %s.", jaxpr.debug_info.func_name, reason)
     except TypeError:
         message = "Not sharing %s, because safetrain failed to read its equations."
         _log.warning(message, jaxpr.debug_info.func_name, exc_info=True)
     return None
+
+
+def obstacle_to_sharing(jaxpr: Jaxpr) -> str | None:
+    """What `jaxpr` has that keeps a function which is built anew from finding its program."""
+    try:
+        by_identity = _of_whole(jaxpr).inner_jaxprs_with_consts
+    except _Incomparable as reason:
+        return str(reason)
+    return "an inner `jit` that closes over arrays" if by_identity else None
+
+
+def _of_whole(jaxpr: Jaxpr) -> Fingerprint:
+    if not jaxprs.has_only_host_effects(jaxpr):
+        raise _Incomparable("effects")
+    return Fingerprint(jaxpr)
 
 
 def captures_arrays(jaxpr: AnyJaxpr) -> bool:

@@ -20,12 +20,12 @@ from typing import (
 
 import jax
 
-from safetrain._compile import cache
 from safetrain._compile.dispatch import Dispatcher, Dispatching
 from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
+from safetrain._guard.wrapping import named_like
 from safetrain._jax import originals
 
 P = ParamSpec("P")
@@ -83,7 +83,7 @@ class Jitted(Generic[P, R_co]):
 
     def _set_up(self, fun: Callable[P, R_co], options: dict[str, Any]) -> tuple[Dispatching, Any]:
         """The dispatcher, and JAX's function, whose names we take."""
-        named: Any = originals.jit(fun, **options)  # Refuses bad options now, in JAX's words.
+        named: Any = jaxs_own(fun, options)  # Refuses bad options now, in JAX's words.
         kind = StaticDispatcher if has_statics(options) else Dispatcher
         return kind(*self._policy_and_guard(options, named.__qualname__)), named
 
@@ -91,7 +91,8 @@ class Jitted(Generic[P, R_co]):
         return self._dispatcher.bind(fun)
 
     def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
-        return Policy(options, like_jax=True, recompiles=Recompiles(name)), EscapeGuard()
+        policy = Policy(options, like_jax=True, recompiles=Recompiles(name), saves="jit")
+        return policy, EscapeGuard()
 
     if TYPE_CHECKING:
 
@@ -111,9 +112,6 @@ class Jitted(Generic[P, R_co]):
 
     def clear_cache(self) -> None:
         """Forget every trace, and free the programs that no other living function uses."""
-        for specialization in self._dispatcher.specializations():
-            cache.evict(specialization.program)
-            cache.evict(specialization.part)
         self._dispatcher.clear()
 
     def _cache_size(self) -> int:
@@ -188,6 +186,16 @@ def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
 
 
 vars(jit)["__signature__"] = inspect.signature(originals.jit)
+
+
+def jaxs_own(fun: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """`jax.jit(fun, **options)`, also for a callable that cannot be weakly referenced.
+
+    jaxlib crashes the interpreter when it is given one of those for the second time.
+    """
+    if callable(fun) and not type(fun).__weakrefoffset__:
+        fun = named_like(fun)(functools.partial(fun))
+    return originals.jit(fun, **options)
 
 
 def given_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -118,9 +118,11 @@ class Traces:
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
         self._oldest_first: weakref.WeakKeyDictionary[Specialization, None]
         self._oldest_first = weakref.WeakKeyDictionary()
+        self._used: weakref.WeakSet[Program] = weakref.WeakSet()  # By dropped traces too.
 
     def add(self, new: Specialization) -> None:
         with _lock:
+            self._used.update(filter(None, (new.program, new.part)))
             self._oldest_first.pop(new, None)
             excess = len(self._oldest_first) + 1 - cache.options.max_programs - _SPARE_TRACES
             if excess > 0:
@@ -131,8 +133,11 @@ class Traces:
             self._oldest_first[new] = None
 
     def clear(self) -> None:
-        self.programs.clear()
-        self._oldest_first.clear()
+        """Forget them, and free their programs unless another living function uses those."""
+        for program in list(self._used):
+            cache.evict(program)
+        for table in (self._used, self.programs, self._oldest_first):
+            table.clear()
 
 
 def _route(by_outline: dict[Hashable, Entries], /, *args: Any, **kwargs: Any) -> Any:

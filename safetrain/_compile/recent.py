@@ -23,6 +23,9 @@ class Recent(Generic[T]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def values(self) -> list[T]:
+        return list(self._values.values())
+
     def put(self, key: Hashable, value: T) -> None:
         self.pop(key)
         self._values[key] = value

@@ -1,47 +1,47 @@
-"""Warn, once, about a function that keeps compiling, and say which argument is the cause."""
+"""Follow the traces and compiles of one function, and tell the user why they recur."""
 
 import collections
 import contextlib
 import inspect
+import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.extend.core import Jaxpr
 
-from safetrain._compile.keys import is_plain
-from safetrain._support import type_name
+from safetrain._compile import changes, lines
+from safetrain._compile.descriptions import Description, facts_of
+from safetrain._compile.fingerprint import obstacle_to_sharing
+from safetrain._compile.numbers import Pattern
+from safetrain._guard.wrapping import named_like
+from safetrain._jax.settings import explains_cache_misses
 from safetrain.errors import RecompileWarning
+
+T = TypeVar("T")
+Function = Callable[..., Any]
 
 # More than `pad_to_bucket` causes for lengths up to 131,072.
 _TOO_MANY = 16
 _NOT_THE_USERS = ("safetrain.", "jax.", "flax.")
-_REMEDIES = {
-    "shape": "Pad it to one of a few lengths, with safetrain.pad_to_bucket.",
-    "static": "It is static. Pass it as an ordinary argument, or give it fewer values.",
-    "number": "If it sets a length, give it fewer values, or pass it as an array.",
-    "tree": "Give it the same keys and the same number of entries each time, or stack them.",
-}
 
 
 class _Count(threading.local):
     programs = 0
+    is_noted = False
 
 
 count = _Count()
-"""`count.programs` is how many programs this thread has had to make."""
+"""`programs` is how many this thread has had to make. If `is_noted`, JAX is yet to compile one."""
 
 saved: collections.Counter[str] = collections.Counter()
 """How many compiles upstream would have made in this process and we did not, by their kind."""
 
 
-def count_one() -> None:
-    count.programs += 1
-
-
-def by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+def by_name(fn: Function, args: Any, kwargs: Any) -> dict[str, Any]:
     """The arguments of a call, by the names that `fn` has for them."""
     with contextlib.suppress(TypeError, ValueError):  # A builtin without a signature.
         return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
@@ -56,83 +56,89 @@ def users_line() -> tuple[str, int]:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
 
 
-class Listener(Protocol):
-    """Is told of the calls of a function that have to compile."""
+@contextlib.contextmanager
+def never_failing() -> Iterator[None]:
+    """A program must not stop because we could not describe it."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("safetrain").warning(
+            "safetrain failed to describe a call.", exc_info=True
+        )
 
-    def note(self, fn: Any, args: Any, kwargs: Any, statics: Mapping[str, Any] = {}) -> None: ...
+
+class Compiled(NamedTuple):
+    """What a call is about to compile. `pattern` and `digest` are those of its `Program`."""
+
+    name: str
+    jaxpr: Jaxpr
+    pattern: Pattern = ()
+    digest: int | None = None
 
 
-class Recompiles:
-    """The compiles of one function.
+class Recompiles(lines.Usage):
+    """The traces and compiles of one function.
 
     Args:
+        name: What a `RecompileWarning` calls the function. Without a name there is no warning.
         arguments: Takes a call's function, `args` and `kwargs` to what the user passed, by name.
+            It is None for a function of ours, whose arguments would mean nothing to the user.
     """
 
-    def __init__(self, name: str, arguments: Callable[..., dict[str, Any]] = by_name) -> None:
+    def __init__(
+        self, name: str | None = None, arguments: Callable[..., dict[str, Any]] | None = by_name
+    ) -> None:
         self._name, self._arguments = name, arguments
-        self._count, self._changes = 0, Changes()
+        self._compiles = 0
+        self._last_traced: Description | None = None
+        self._last_compiled: Description | None = None
 
-    def note(self, fn: Any, args: Any, kwargs: Any, statics: Mapping[str, Any] = {}) -> None:
-        """A call with these arguments has had to compile."""
-        self._count += 1
-        # Most functions compile once or twice, and need not pay for a description.
-        if not _TOO_MANY // 2 <= self._count <= _TOO_MANY:
-            return
-        self._changes.add(self._arguments(fn, args, kwargs), statics)
-        if self._count == _TOO_MANY:
+    def describe(self, fn: Function, args: Any, kwargs: Any) -> Description:
+        with never_failing():
+            statics = getattr(fn, "static_arguments", None)
+            arguments = {} if self._arguments is None else self._arguments(fn, args, kwargs)
+            return Description(facts_of(arguments, statics.named if statics else {}))
+        return Description({})
+
+    def tracing(self, call: Description, trace: Callable[[Function], T]) -> Callable[[Function], T]:
+        """`trace`, for a call that is about to be traced.
+
+        Each of our traces shows JAX a new function, so `jax_explain_cache_misses` would always say
+        that it has never seen this one. After the first trace we explain in its place.
+        """
+        last, self._last_traced = self._last_traced, Description(call.facts)
+        if not explains_cache_misses() or (last is None and self._arguments is not None):
+            return trace
+
+        def explaining(fn: Function) -> T:
+            loud = named_like(fn)(lambda *a, **k: jax.explain_cache_misses(True)(fn)(*a, **k))
+            if last is not None and self._arguments is not None:
+                change = changes.between_calls(last.facts, call.facts)
+                cause = change or "Its earlier trace is not kept, or is for another mesh or tree."
+                message = "TRACING CACHE MISS at %s: %s has been traced before. %s"
+                logging.getLogger("jax.safetrain").warning(
+                    message, users_line()[0], loud.__name__, cause
+                )
+            with jax.explain_cache_misses(False):
+                return trace(loud)
+
+        return explaining
+
+    def note_compile(self, call: Description, compiled: Compiled | None = None) -> None:
+        """A call has had to compile. With `compiled`, that is recorded for the user's line too."""
+        change = None
+        with never_failing():
+            if compiled is not None:
+                name, jaxpr, pattern, call.digest = compiled
+                call.obstacle = (
+                    obstacle_to_sharing(jaxpr) if self._compiles or call.digest is None else None
+                )
+                change = lines.note_compile(name, call, jaxpr, pattern, is_ours=True)
+            if change is None and self._last_compiled is not None:
+                change = changes.between_programs(self._last_compiled, Description(call.facts))
+        self._compiles += 1
+        self._last_compiled = Description(call.facts)
+        if self._name is not None and self._compiles == _TOO_MANY:
             line, level = users_line()
-            cause, self._changes = self._changes.cause(), Changes()
-            message = f"{self._name} has compiled {_TOO_MANY} times, now at {line}. {cause}"
-            warnings.warn(message, RecompileWarning, level)
-
-
-class Changes:
-    """What differs from call to call. It keeps descriptions of arguments, and no argument."""
-
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, str], str] = {}
-        self._changes: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._examples: dict[tuple[str, str], tuple[str, str]] = {}
-
-    def add(self, arguments: dict[str, Any], statics: Mapping[str, Any]) -> None:
-        now = _describe(arguments)
-        now.update({(name, "static"): _shown(value) for name, value in statics.items()})
-        for what, text in now.items():
-            if self._last.get(what, text) != text:
-                self._changes[what] += 1
-                self._examples[what] = self._last[what], text
-        self._last = now
-
-    def cause(self) -> str:
-        """What changes most, and its remedy."""
-        if not self._changes:
-            return (
-                "Its arrays keep their shapes. Unless its cache keeps being cleared, what changes "
-                "is a static field of an argument, or a value that it closes over. Build that "
-                "once, or pass it as an array."
-            )
-        # A number is the cause only if nothing else is: most are passed as data.
-        name, kind = what = max(self._changes, key=lambda x: (x[1] != "number", self._changes[x]))
-        before, after = self._examples[what]
-        return f"`{name}` keeps changing, lately from {before} to {after}. {_REMEDIES[kind]}"
-
-
-def _describe(arguments: dict[str, Any]) -> dict[tuple[str, str], str]:
-    """A text for each thing that may change, by its name and the kind of its remedy."""
-    texts = {}
-    for name, tree in arguments.items():
-        leaves = jax.tree.leaves_with_path(tree)
-        texts[name, "tree"] = f"{len(leaves)} leaves"
-        for path, leaf in leaves:
-            if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
-                texts[name + jax.tree_util.keystr(path), "shape"] = type_name(leaf)
-            elif type(leaf) is int:  # Such as a loop's length.
-                texts[name + jax.tree_util.keystr(path), "number"] = repr(leaf)
-    return texts
-
-
-def _shown(value: Any) -> str:
-    if is_plain(value) or (type(value) is tuple and all(map(is_plain, value))):
-        return repr(value)[:80]
-    return f"a {type(value).__name__} with hash {hash(value):#x}"
+            message = f"{self._name} has compiled {_TOO_MANY} times, now at {line}. "
+            warnings.warn(message + str(change or lines.NO_CHANGE), RecompileWarning, level)

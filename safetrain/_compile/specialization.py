@@ -25,7 +25,7 @@ from safetrain._compile.lifting import with_literals
 from safetrain._compile.matching import Match, Request
 from safetrain._compile.numbers import CALLBACK, Values
 from safetrain._compile.programs import Executable, Program
-from safetrain._compile.recompiles import Listener
+from safetrain._compile.recompiles import Compiled, Recompiles
 from safetrain._compile.signature import Miss, Signature, is_builtin
 from safetrain._compile.staging import Staged
 from safetrain._compile.static_fields import StaticObjects
@@ -50,7 +50,7 @@ class Policy:
         owns: Keep the programs for as long as the function lives and the budget allows.
         like_unjitted: Stand in for un-jitted code, whose divisions of scalars are exact.
         hides_nodes: Its arguments have large static fields, which JAX must never get to keep.
-        recompiles: Is told of each call that has to compile.
+        recompiles: Is told of each call that is traced or compiled.
         retraces_like_jax: Reuse a trace whenever upstream would, even where that keeps a static
             argument alive, or misses a change made to one in place.
         saves: Upstream compiles each of its traces. One that we do not is counted under this name.
@@ -62,7 +62,7 @@ class Policy:
     owns: bool = True
     like_unjitted: bool = False
     hides_nodes: bool = False
-    recompiles: Listener | None = None
+    recompiles: Recompiles = dataclasses.field(default_factory=lambda: Recompiles(None, None))
     retraces_like_jax: bool = False
     saves: str | None = None
 
@@ -89,6 +89,7 @@ class Specialization:
         trees: The structures of its arguments and result. Nothing else of ours holds them.
         lacks_user_code: Its program has none of the trace's rules and callbacks, so it is for
             plain calls.
+        must_compile: Its next call compiles, which its dispatcher is yet to note.
         uses_jax: Calls go to JAX's own function, and not to a program of ours.
         executable: What its calls run, if it owns that, and otherwise a blank one.
         part: The program for calls inside another's trace. It has all its literals, so that the
@@ -104,7 +105,7 @@ class Specialization:
         policy: Policy,
         objects: StaticObjects | None = None,
     ) -> None:
-        self._policy, self._name = policy, staged.traced.fun_name
+        self._policy, self.name = policy, staged.traced.fun_name
         self.trees = WeakTrees((signature.tree, staged.out_tree), objects or StaticObjects())
         self._flattens, self._unflattens = (not is_builtin(tree) for tree in self.trees.get())
         self.signature_hash, self._types = hash(signature), signature.types
@@ -137,7 +138,7 @@ class Specialization:
         self._jaxpr: Jaxpr | None = staged.jaxpr  # These two, until it has a program to run.
         self._fingerprint = found
         self.lacks_user_code = found is not None and found.has_user_code
-        self.uses_jax = False
+        self.uses_jax = self.must_compile = False
         if policy.like_jax and found is None:
             self.use_jax()
 
@@ -145,6 +146,12 @@ class Specialization:
     def program(self) -> Program | None:
         """None before the first call that runs one, and after the cache evicts a borrowed one."""
         return self._get_program()
+
+    def compiled(self) -> Compiled | None:
+        """What its calls run, for an account of why that had to be compiled."""
+        if (program := self.program) is not None:
+            return Compiled(self.name, program.jaxpr, program.pattern, program.digest)
+        return None if self._jaxpr is None else Compiled(self.name, self._jaxpr)
 
     def has_tree(self, tree: PyTreeDef) -> bool:
         try:
@@ -170,10 +177,11 @@ class Specialization:
             if self.part is None:
                 return None
             return self._in_callers_trees(self._given_captured(self.part.jitted))[0]
-        is_new = self._find_program()
+        made, is_new = recompiles.count.programs, self._find_program()
         if (program := self.program) is None:
             return None
         cache.count(program, came_back=not is_new)
+        self.must_compile |= recompiles.count.programs != made
         if self.call is miss:
             if self._policy.like_jax:
                 self._replace_captured(as_constants(self.captured))
@@ -186,6 +194,7 @@ class Specialization:
     def leaves_to_leaves(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves of `call`'s result, for a caller that knows the structures at both ends."""
         run, self.executable.rank = self._run, USED_LATELY
+        self._policy.recompiles.was_reused = True
         if run is not None and self._flattens:
             result = run(*leaves)
         else:
@@ -205,6 +214,7 @@ class Specialization:
             self.executable = Executable(self._jaxpr)
             self.executable.callers.add(self)
             cache.count(self.executable, came_back=False)
+            self.must_compile = True
         return self.call
 
     def let_go(self) -> None:
@@ -228,11 +238,8 @@ class Specialization:
         """Whether what was refused may be the move of our arguments, which are JAX's constants."""
         policy = self._policy
         has_own = (policy.owns and self._leading) or (policy.like_jax and self.captured)
-        return (
-            bool(has_own)
-            and not self.uses_jax
-            and "Disallowed device-to-device transfer" in str(error)
-        )
+        is_refused = "Disallowed device-to-device transfer" in str(error)
+        return is_refused and bool(has_own) and not self.uses_jax
 
     def lower_program(self, leaves: list[Any]) -> tuple[jax.stages.Lowered, list[Any]] | None:
         """The program that calls have run, if others can borrow it, and its first arguments."""
@@ -258,8 +265,8 @@ class Specialization:
                 return program
             jaxpr = self._own_jaxpr(program)
         elif (found := self._current_fingerprint(jaxpr)) is not None:
-            return matching.to_stage(jaxpr, Request.of(found, self._convention, self._name))
-        return Program(jaxpr, self._convention, self._name)
+            return matching.to_stage(jaxpr, Request.of(found, self._convention, self.name))
+        return Program(jaxpr, self._convention, self.name)
 
     def _own_jaxpr(self, program: Program) -> Jaxpr:
         return with_literals(program.jaxpr, program.pattern, self._values.literals)
@@ -272,7 +279,7 @@ class Specialization:
                 return False
             self._match(self._own_jaxpr(program), self._slower[1]._replace(is_steady=True), ())
         elif (found := self._current_fingerprint(jaxpr)) is None:
-            self._use(program := Program(jaxpr, self._convention, self._name))
+            self._use(program := Program(jaxpr, self._convention, self.name))
             cache.count(program, came_back=False)
             if not policy.owns:
                 cache.keep(program, came_back=False)
@@ -281,9 +288,11 @@ class Specialization:
                 places = [i for i, number in enumerate(found.numbers) if number == CALLBACK]
                 self._callbacks = Callbacks({i: found.values[i] for i in places})
             made = recompiles.count.programs
-            self._match(jaxpr, Request.of(found, self._convention, self._name), found.values)
-            if policy.saves is not None and recompiles.count.programs == made:
-                recompiles.saved[policy.saves] += 1
+            self._match(jaxpr, Request.of(found, self._convention, self.name), found.values)
+            if recompiles.count.programs == made:
+                cache.totals["hits"] += 1
+                if policy.saves is not None:
+                    recompiles.saved[policy.saves] += 1
         self._jaxpr = self._fingerprint = None
         return True
 

@@ -54,35 +54,46 @@ class Staged:
         jaxpr: Takes `captured`, then the leaves of the arguments.
         captured: The arrays that the function closed over.
         out_tree: The structure of its result.
-
-    Args:
-        hide_nodes: Show JAX no custom node of the arguments or the result. Its caches would keep
-            their static fields, even after the function has died.
     """
 
     def __init__(
         self,
+        jitted: jax.stages.Wrapped,
+        traced: jax.stages.Traced,
+        stand_in: PyTreeDef | None,
+        out_tree: PyTreeDef,
+    ) -> None:
+        self.jitted, self.traced, self.stand_in, self.out_tree = jitted, traced, stand_in, out_tree
+        jaxpr, consts = jaxprs.consts_as_arguments(traced.jaxpr)
+        self.jaxpr, inner_consts = _hoist_inner_consts(jaxpr)
+        self.captured = [*inner_consts, *consts, *jaxprs.captured_tracers(traced)]
+
+    @classmethod
+    def of(
+        cls,
         fn: Callable[..., Any],
         args: Args = (),
         kwargs: Kwargs | None = None,
         options: Mapping[str, Any] | None = None,
         *,
         hide_nodes: bool = False,
-    ) -> None:
+    ) -> "Staged":
+        """Trace `fn(*args, **kwargs)`.
+
+        Args:
+            hide_nodes: Show JAX no custom node of the arguments or the result. Its caches would
+                keep their static fields, even after the function has died.
+        """
         verify()
-        kwargs, out_trees = kwargs or {}, list[PyTreeDef]()
-        self.stand_in: PyTreeDef | None = None
+        kwargs, out_trees, stand_in = kwargs or {}, list[PyTreeDef](), None
         if hide_nodes:
             fn = _on_leaves(fn, jax.tree.structure((args, kwargs)), out_trees)
             args = tuple(map(_Leaves.of, args))
             kwargs = {name: _Leaves.of(value) for name, value in kwargs.items()}
-            self.stand_in = jax.tree.structure((args, kwargs))
-        self.jitted = jit_once(fn, options or {})
-        self.traced = self.jitted.trace(*args, **kwargs)
-        self.out_tree = out_trees.pop() if hide_nodes else self.traced.out_tree
-        jaxpr, consts = jaxprs.consts_as_arguments(self.traced.jaxpr)
-        self.jaxpr, inner_consts = _hoist_inner_consts(jaxpr)
-        self.captured = [*inner_consts, *consts, *jaxprs.captured_tracers(self.traced)]
+            stand_in = jax.tree.structure((args, kwargs))
+        jitted = jit_once(fn, options or {})
+        traced = jitted.trace(*args, **kwargs)
+        return cls(jitted, traced, stand_in, out_trees.pop() if hide_nodes else traced.out_tree)
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint | None:

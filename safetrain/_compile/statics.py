@@ -111,7 +111,8 @@ class StaticDispatcher:
             places.extend(place for place, x in given if not isinstance(x, jax.core.Tracer))
 
         options = {k: v for k, v in self._policy.options.items() if k.startswith("static_")}
-        originals.jit(probe, **options).trace(*[0] * len(args), **dict.fromkeys(kwargs, 0))
+        with jax.explain_cache_misses(False):  # This is no trace of the user's function.
+            originals.jit(probe, **options).trace(*[0] * len(args), **dict.fromkeys(kwargs, 0))
         return places
 
 

@@ -12,13 +12,14 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from safetrain._compile import eager
-from safetrain._install import escapes, report, state
+from safetrain._compile import eager, lines, recompiles
+from safetrain._compile.descriptions import Description
+from safetrain._install import escapes, state
 from safetrain._install.jitted import jit
 from safetrain._install.replacement import Function, Replacement, replace
 from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax.checks import verify
-from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, inner_jaxprs
+from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, being_compiled, inner_jaxprs
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._whose import PACKAGE
 
@@ -30,7 +31,7 @@ def replacements() -> list[Replacement]:
     verify()
     # Errors and profiles then give the user's line, and not that of a wrapper of ours.
     source_info_util.register_exclusion(PACKAGE)
-    jax.monitoring.register_event_duration_secs_listener(report.on_event)
+    jax.monitoring.register_event_duration_secs_listener(_note_compile)
     impls = {primitive: _control_flow(primitive) for primitive in CONTROL_FLOW}
     impls[INTEGER_POW] = _integer_pow(INTEGER_POW.impl)
     eager.installed_impls.update(impls.values())
@@ -60,7 +61,7 @@ def _control_flow(primitive: Primitive) -> Function:
 def _integer_pow(original: Function) -> Function:
     def impl(base: Any, *, y: int) -> Any:
         # This is the one ordinary operation that comes here, so its test is first and short.
-        if y in eager.FIXED_EXPONENTS and getattr(base, "ndim", 0):
+        if y in eager.FIXED_EXPONENTS and getattr(base, "shape", ()) != ():
             return original(base, y=y)
         if state.is_installed and not jit_is_disabled():
             result = eager.integer_pow(INTEGER_POW, [base], {"y": y})
@@ -69,3 +70,16 @@ def _integer_pow(original: Function) -> Function:
         return original(base, y=y)
 
     return impl
+
+
+def _note_compile(event: str, duration_secs: float, **details: str | int) -> None:
+    """A listener for `jax.monitoring`, which sees what JAX compiles outside the cache too."""
+    if not state.is_installed or event != "/jax/core/compile/backend_compile_duration":
+        return
+    state.compiles += 1
+    if recompiles.count.is_noted:
+        recompiles.count.is_noted = False
+        return
+    name = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
+    with recompiles.never_failing():
+        lines.note_compile(name, Description({}), being_compiled(), is_ours=False)

@@ -10,11 +10,11 @@ import jax
 
 from safetrain._compile.dispatch import Dispatching
 from safetrain._compile.jit import Jitted, given_options
+from safetrain._compile.recompiles import Recompiles
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Call, Policy, Specialization
 from safetrain._compile.table import Table
 from safetrain._guard.guard import EscapeGuard
-from safetrain._install import report
 from safetrain._install.escapes import UsersEscapeGuard
 from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax import originals
@@ -33,9 +33,8 @@ class AsUpstream:
         return hiding_our_frames(self._dispatcher.bind(fun))
 
     def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
-        noter = report.Noter(name.rpartition(".")[2])
         policy = Policy(
-            options, like_jax=True, retraces_like_jax=True, recompiles=noter, saves="jit"
+            options, like_jax=True, retraces_like_jax=True, recompiles=Recompiles(), saves="jit"
         )
         return policy, UsersEscapeGuard()
 

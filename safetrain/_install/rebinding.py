@@ -10,6 +10,7 @@ from safetrain._install import state
 from safetrain._install.imports import ImportWatcher
 from safetrain._install.late import too_late_for
 from safetrain._install.replacement import Replacement
+from safetrain._install.report import report as text_of_report
 from safetrain.errors import InvalidArgumentError, LateInstallWarning
 
 # For each of upstream's modules, ours with its `replacements`.
@@ -107,7 +108,7 @@ def _replacements(target: str) -> list[Replacement]:
 
 def _print_report() -> None:
     if state.reports:
-        print(importlib.import_module("safetrain._install.report").text(), file=sys.stderr)
+        print(text_of_report(), file=sys.stderr)
 
 
 _watcher = ImportWatcher(_TARGETS, _rebind)

@@ -7,4 +7,7 @@ strict = False
 """Whether an escaped tracer is an error."""
 
 reports = False
-"""Whether compiles are being counted, for a report at exit."""
+"""Whether the report is printed at exit."""
+
+compiles = 0
+"""How many programs XLA has compiled under `install`, for safetrain and for JAX itself."""

@@ -13,7 +13,6 @@ import optax
 from safetrain._compile import recompiles
 from safetrain._compile.eager import integer_power
 from safetrain._compile.keys import is_plain
-from safetrain._install import report
 from safetrain._install.replacement import Function
 from safetrain._jax.intercept import intercept
 from safetrain._jax.jaxprs import JIT, is_power
@@ -106,8 +105,8 @@ class CautiousUpdate(_ByIdentity, Update):
         return self.__wrapped__(*args, **kwargs)
 
     @functools.cached_property
-    def _recompiles(self) -> recompiles.Listener:
-        return report.Noter("optax_call")
+    def _recompiles(self) -> recompiles.Recompiles:
+        return recompiles.Recompiles(None, None)  # Upstream gives no warning.
 
 
 def _fit_one_program(trees: list[Any], settings: list[Any]) -> bool:

@@ -3,7 +3,11 @@
 Before jax 0.12 a `ClosedJaxpr` holds a `Jaxpr` and its constants. Since then they are one class.
 """
 
+import collections
 import functools
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -123,6 +127,28 @@ def captured_tracers(traced: jax.stages.Traced) -> list[Any]:
 def donated_leaves(traced: jax.stages.Traced) -> tuple[bool, ...]:
     """Which leaves of the arguments JAX donates. `args_info` would unflatten the user's nodes."""
     return tuple(traced._params["donated_invars"][len(traced._consts) :])
+
+
+def has_unusable_donation(traced: jax.stages.Traced) -> bool:
+    """Whether a donated leaf may be left without a result of its size to take its buffer."""
+    donated = donated_leaves(traced)
+    if not any(donated):
+        return False
+    body = open_jaxpr(traced.jaxpr)[0]
+    given = itertools.compress(body.invars[len(body.invars) - len(donated) :], donated)
+    inputs, results = (
+        collections.Counter(getattr(atom.aval, "size", None) for atom in atoms)
+        for atoms in (given, body.outvars)
+    )
+    return bool(inputs - results)
+
+
+def being_compiled() -> "AnyJaxpr | None":
+    """For a listener to JAX's compile event, which names no jaxpr: that of a jitted call."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_pjit_call_impl_python":
+            return frame.f_locals.get("jaxpr")
+    return None
 
 
 def inlinable_jaxpr(primitive: jex.Primitive, params: dict[str, Any]) -> Jaxpr | None:

@@ -41,7 +41,7 @@ def trace_settings() -> Hashable:
     return _token.eval_shape()
 
 
-def compiler_settings() -> Hashable:
+def compiler_settings() -> frozenset[tuple[str, str]]:
     """A key for all settings that may change what is compiled, such as the optimization level."""
     # Only changes count, since importing a part of JAX adds its settings to the list.
     return frozenset(
@@ -70,6 +70,10 @@ def is_embedded(array: jax.Array | np.ndarray) -> bool:
 
 def jit_is_disabled() -> bool:
     return _config.jax_disable_jit
+
+
+def explains_cache_misses() -> bool:
+    return _config.jax_explain_cache_misses
 
 
 def is_debugging_nans() -> bool:

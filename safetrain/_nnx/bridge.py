@@ -44,7 +44,7 @@ class Bridge:
         with contextlib.suppress(TypeError, ValueError):  # A builtin without a signature.
             vars(stand_in)["__signature__"] = inspect.signature(fun)
         self.wrapper: Any = flax_jit(stand_in, **options)
-        self.pure, shardings = replace_jax_jit(self.wrapper, _InPlaceOfJit())
+        self.pure, shardings = replace_jax_jit(self.wrapper, _in_place_of_jit)
         self.options = {k: v for k, v in options.items() if not k.startswith("graph")}
         if any(name.endswith("_shardings") for name in options):
             self.options = given_options(self.options | shardings)
@@ -52,12 +52,15 @@ class Bridge:
         self.as_upstream: Callable[..., Any] = functools.partial(flax_jit, **options)
 
 
-class _InPlaceOfJit:
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _current.get().run_program(args, kwargs)
+def _in_place_of_jit(*args: Any, **kwargs: Any) -> Any:
+    return _current.get().run_program(args, kwargs)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _current.get().trace_program(args, kwargs)
+
+def _trace_in_place_of_jit(*args: Any, **kwargs: Any) -> Any:
+    return _current.get().trace_program(args, kwargs)
+
+
+vars(_in_place_of_jit)["trace"] = _trace_in_place_of_jit
 
 
 class Call:

@@ -115,7 +115,7 @@ def run_layer(
     index: jax.Array, versions: Sequence[Callable[[], Any]], places: Sequence[Place]
 ) -> Any:
     """The result of `versions[index]()`, by one version's code if the traces agree."""
-    traces = [Staged(version) for version in versions]
+    traces = [Staged.of(version) for version in versions]
     verdicts = [_computes_the_same(trace, traces[0]) for trace in traces]
     if False in verdicts:
         names = ", ".join(map(str, places))

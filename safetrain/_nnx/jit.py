@@ -11,12 +11,11 @@ from typing import Any
 from flax import nnx
 
 from safetrain._compile.dispatch import Dispatching
-from safetrain._compile.jit import Jitted, given_options, has_statics
+from safetrain._compile.jit import Jitted, given_options, has_statics, jaxs_own
 from safetrain._compile.signature import Args, Kwargs
 from safetrain._compile.specialization import Policy
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
-from safetrain._jax import originals
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._nnx.bridge import Bridge
 from safetrain._nnx.dispatch import GraphDispatcher, StaticModule
@@ -57,7 +56,7 @@ class NnxJitted(Jitted[..., Any]):
     __slots__ = ()
 
     def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
-        bridge, named = Bridge(fun, options), originals.jit(fun)
+        bridge, named = Bridge(fun, options), jaxs_own(fun, {})
         policy, guard = self._policy_and_guard(bridge.options, getattr(named, "__qualname__", ""))
         policy = dataclasses.replace(policy, hides_nodes=True)
         if has_statics(options):

@@ -53,7 +53,7 @@ def multi_steps(
 
 def _emit_if(emitting: Any, inner_step: Any, totals: Any, inner_state: Any) -> Any:
     """The updates, inner state and totals: from `inner_step` and zeroed, or zero and unchanged."""
-    step = Staged(inner_step, (totals, inner_state), hide_nodes=True)
+    step = Staged.of(inner_step, (totals, inner_state), hide_nodes=True)
     # A GPU's host would wait for the branch's condition, which takes longer than a cheap step.
     stalls = jax.default_backend() == "gpu" and _is_cheap(step) and _is_alike_everywhere(emitting)
     if stalls or _reshards(step, totals, inner_state):

@@ -235,7 +235,7 @@ def _ask_abstractly(fn: Callable[..., Any], arguments: Any, inputs: Splitter) ->
             raise Opaque
         return split.arrays
 
-    staged = Staged(call, tuple(leaves[i] for i in holes))
+    staged = Staged.of(call, tuple(leaves[i] for i in holes))
     number, result_layout = results
     if number is not None:
         return _as_answer(number, inputs)

@@ -189,7 +189,7 @@ class Update(_ByRecipe):
         made = recompiles.count.programs
         result = runner.run(parts, plainly, self.recipe.programs)
         if recompiles.count.programs != made:
-            self._recompiles.note(self.__wrapped__, args, kwargs)
+            self._recompiles.note_compile(self._recompiles.describe(self.__wrapped__, args, kwargs))
         return result
 
     def _as_upstream(self, plainly: Callable[[], _T]) -> _T:
@@ -223,5 +223,5 @@ class Update(_ByRecipe):
         return Parts(layout, own_arrays + leaves, callables, has_numpy)
 
     @functools.cached_property
-    def _recompiles(self) -> recompiles.Listener:
+    def _recompiles(self) -> recompiles.Recompiles:
         return recompiles.Recompiles("An optimizer's update")

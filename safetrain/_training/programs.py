@@ -63,7 +63,7 @@ def _while_finite(
     """Take up to `steps` steps. The report has a row for each slot."""
 
     def stage(groups: list[Any]) -> Staged:
-        return Staged(functools.partial(step, on_nan), (state, _at(groups, 0)))
+        return Staged.of(functools.partial(step, on_nan), (state, _at(groups, 0)))
 
     # Traced outside the loop, because the loop must be given the names of its metrics.
     full_step = stage(groups)
