@@ -23,6 +23,7 @@ NAMES = [
     "fit_streamed",
     "import_time",
     "flag_start",
+    "flag_operations",
     "sweep",
     "nnx_sweep",
     "nnx_rnn",

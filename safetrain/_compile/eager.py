@@ -5,7 +5,9 @@ which JAX compiles once for each value of `n`. Each has a handler here. `install
 handlers the primitives' own implementations, and without it `run_eagerly` applies them to one call.
 """
 
+import collections
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +18,6 @@ from jax.extend.core import Primitive
 
 from safetrain._compile import recompiles
 from safetrain._compile.dispatch import Dispatcher
-from safetrain._compile.keys import Identity
 from safetrain._compile.specialization import Policy
 from safetrain._compile.table import Table
 from safetrain._jax import jaxprs, originals
@@ -26,16 +27,18 @@ from safetrain._jax.settings import jit_is_disabled
 
 T = TypeVar("T")
 
-FIXED_EXPONENTS = range(-4, 5)
-"""The power of an array by one of these is ordinary maths, and is left to JAX."""
-
 installed_impls: set[Callable[..., Any]] = set()
 """The implementations that `install()` gives to the primitives."""
 
-# `integer_power` takes 31 passes, which shows on a larger array. There a constant exponent is worth
-# JAX's own program, and so each of the first few exponents gets one.
-_SMALL_ARRAY, _MOST_OWN_EXPONENTS = 256, 32
-_own_exponents: set[int] = set()
+own_powers: set[tuple[int, tuple[int, ...]]] = set()
+"""The exponents, each with its base's shape, that have earned a program of JAX's own."""
+
+_ORDINARY_EXPONENTS = range(-4, 5)
+# `integer_power` is slower than JAX's program for one exponent: by a call's overhead, which is that
+# of some 500 elements, and by its 31 passes. After this many elements a compile would have been
+# cheaper. A step count moves on before that, and pushes the others out of `_elements`.
+_A_CALL, _A_COMPILE, _MOST_COUNTED, _MOST_OWN_POWERS = 500, 500_000, 16, 64
+_elements: collections.Counter[tuple[int, tuple[int, ...]]] = collections.Counter()
 _highest_exponent = 4
 _POLICY = Policy(saves="un-jitted control flow")
 _by_bodies: Table[Dispatcher] = Table(256)
@@ -76,16 +79,23 @@ def control_flow(primitive: Primitive, args: Sequence[Any], params: dict[str, An
 
     While those functions live, JAX gives the same jaxprs for them. So what we keep holds copies.
     """
-    bodies = jaxprs.inner_jaxprs(params)
-    others = jaxprs.map_inner_jaxprs(lambda _: None, params)  # type: ignore[arg-type, return-value]
-    key: Hashable = primitive, *map(Identity, bodies), *others.items()
-    dispatcher = _by_bodies.get(key) or _by_bodies.add(key, Dispatcher(_POLICY), bodies)
+    key = primitive, *params, *map(_weakly, params.values())
+    dispatcher = _by_bodies.get(key)
+    if dispatcher is None:
+        dispatcher = _by_bodies.add(key, Dispatcher(_POLICY), jaxprs.inner_jaxprs(params))
 
     def bind(*args: Any) -> Any:
         return primitive.bind(*args, **jaxprs.map_inner_jaxprs(jaxprs.replaced, params))
 
     bind.__name__ = primitive.name
     return dispatcher.bind(bind)(*args)
+
+
+def _weakly(parameter: Any) -> Hashable:
+    """A parameter as part of a key, which does not keep a body or the branches alive."""
+    if type(parameter) is tuple and parameter and type(parameter[0]) in jaxprs.JAXPR_TYPES:
+        return tuple(map(weakref.ref, parameter))
+    return weakref.ref(parameter) if type(parameter) in jaxprs.JAXPR_TYPES else parameter
 
 
 def _remat(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -98,13 +108,10 @@ def integer_pow(primitive: Primitive, args: Sequence[Any], params: dict[str, Any
     global _highest_exponent
     (base,), exponent = args, params["y"]
     aval = jax.typeof(base)
-    if (aval.ndim and exponent in FIXED_EXPONENTS) or abs(exponent) >= 2**31:
+    if _has_own_program((exponent, aval.shape), aval.size) or abs(exponent) >= 2**31:
         return NotImplemented
-    if aval.size > _SMALL_ARRAY:
-        if len(_own_exponents) < _MOST_OWN_EXPONENTS:
-            _own_exponents.add(exponent)
-        if exponent in _own_exponents:
-            return NotImplemented
+    if aval.ndim and exponent in _ORDINARY_EXPONENTS:
+        return NotImplemented
     if exponent < 0 and not jnp.issubdtype(aval.dtype, jnp.inexact):
         return NotImplemented
     if exponent > _highest_exponent:  # JAX would not have met it before.
@@ -114,6 +121,16 @@ def integer_pow(primitive: Primitive, args: Sequence[Any], params: dict[str, Any
         return (_inverse_power if exponent < 0 else _power)(base, np.int32(abs(exponent)))
     except Exception:  # Such as from a transfer guard. JAX manages, or raises its own error.
         return NotImplemented
+
+
+def _has_own_program(power: tuple[int, tuple[int, ...]], size: int) -> bool:
+    """Count one more use of `power`, and tell whether it has earned one by now."""
+    if power not in _elements and len(_elements) >= _MOST_COUNTED:
+        _elements.clear()
+    _elements[power] += _A_CALL + size
+    if _elements[power] >= _A_COMPILE and len(own_powers) < _MOST_OWN_POWERS:
+        own_powers.add(power)
+    return power in own_powers
 
 
 def integer_power(base: jax.Array, exponent: jax.Array) -> jax.Array:

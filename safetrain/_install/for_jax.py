@@ -25,6 +25,7 @@ from safetrain._whose import PACKAGE
 
 # JAX evaluates a program's equations one by one to find a NaN, which would lead back to us.
 _is_running = contextvars.ContextVar("is_running_control_flow", default=False)
+_SQUARES_AND_INVERSES = frozenset({2, -1, -2})
 
 
 def replacements() -> list[Replacement]:
@@ -60,8 +61,8 @@ def _control_flow(primitive: Primitive) -> Function:
 
 def _integer_pow(original: Function) -> Function:
     def impl(base: Any, *, y: int) -> Any:
-        # This is the one ordinary operation that comes here, so its test is first and short.
-        if y in eager.FIXED_EXPONENTS and getattr(base, "shape", ()) != ():
+        # Ordinary maths comes here too, so it is told apart first, and at the least cost.
+        if y in _SQUARES_AND_INVERSES or (y, getattr(base, "shape", ())) in eager.own_powers:
             return original(base, y=y)
         if state.is_installed and not jit_is_disabled():
             result = eager.integer_pow(INTEGER_POW, [base], {"y": y})

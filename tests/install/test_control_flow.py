@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax.scipy.sparse import linalg
 
+from safetrain._compile import eager
 from tests.differential.harness import INSTALLED, assert_agree
 from tests.differential.test_table import DEVICES
 from tests.probes import assert_same, compiles, installed, live_bytes, live_programs, no_compiles
@@ -202,9 +203,15 @@ def test_powers_of_a_step_count_have_upstreams_bits_and_compile_once(dtype):
     chex.assert_trees_all_equal(ours, powers(counts), strict=True)
 
 
-def test_a_large_array_gets_jaxs_own_program_for_a_few_exponents_only():
-    x = jnp.full(1001, 0.999)
-    with installed(), compiles() as names:
-        results = [x**n for n in range(100, 140)]
-    assert 1 <= names.count("jit(integer_pow)") <= 32 and len(names) <= 34
-    chex.assert_trees_all_equal(results[-1], x**139)
+def test_a_constant_exponent_earns_jaxs_own_program_and_a_step_count_does_not(monkeypatch):
+    monkeypatch.setattr(eager, "own_powers", set())
+    small, large = jnp.full(11, 0.999), jnp.full(500_001, 0.999)
+    with installed():
+        small**50
+        with no_compiles():
+            for count in [*range(51, 91)] * 30:
+                small**count
+        with compiles() as names:
+            results = [small**49 for _ in range(1100)], large**48
+    assert names == ["jit(integer_pow)"] * 2
+    chex.assert_trees_all_equal(results[0][0], results[0][-1])

@@ -296,7 +296,7 @@ def test_clearing_the_cache_ends_the_shortcuts():
 
 def test_the_recompile_warning_names_the_users_line():
     variable, step = nnx.Variable(jnp.ones(())), nnx.jit(lambda v, tokens: tokens * v[...] - 7)
-    with pytest.warns(safetrain.RecompileWarning, match="test_jit.py.*`tokens` keeps changing"):
+    with pytest.warns(safetrain.RecompileWarning, match="test_jit.py.*shape of `tokens` went"):
         for length in range(1, 17):
             step(variable, np.ones(length, "f"))
 

@@ -181,6 +181,7 @@ def test_the_loss_is_traced_once_for_each_batch_shape(accumulate, either_step, t
 def test_a_gpus_program_has_no_condition_for_the_host_to_wait_for(stalls, monkeypatch):
     names, train = set(), programs.train
 
+    @functools.wraps(train)
     def watched(*args):
         jaxpr = jax.make_jaxpr(functools.partial(train, *args[:3]))(*args[3:])
         names.update(eqn.primitive.name for eqn in all_equations(jaxpr))
