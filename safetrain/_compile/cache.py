@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from safetrain._compile import recompiles
+from safetrain._compile import lines, recompiles
 from safetrain._compile.budget import USED_LATELY, Budget
 from safetrain._compile.numbers import History, Number
 from safetrain._compile.programs import Executable, Program
@@ -131,6 +131,7 @@ def _trim() -> None:
     for executable in _compiled.trim(options.max_programs, options.max_bytes):
         evict(executable)
         executable.free()
+        lines.note_free()
 
 
 def evict(executable: Executable | None) -> None:
@@ -167,6 +168,7 @@ def clear_cache() -> None:
             table.clear()
         for memory in (programs, matches, _histories, _met, totals):
             memory.clear()
+        lines.note_free()
 
 
 class _Counts(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from safetrain._compile.descriptions import Description, Fact, Facts, Step, line_of
+from safetrain._compile.descriptions import Description, Fact, Facts, Static, Step, line_of
 
 _PAD = "If that is a batch's length, pad it to one of a few with safetrain.pad_to_bucket."
-_AS_ARRAY = "If it is a counter or a rate, pass it as an array, such as `jnp.asarray(n)`."
+_AS_ARRAY = "If the function only computes with it, pass it as an array, as by `jnp.asarray`."
 _BUILD_ONCE = "Jit the function that holds it once, outside the loop."
 _FOR_FACTS = {
-    "tree": "Give it the same keys and the same number of entries each time, or stack them.",
+    "tree": "If it is data, give it the same keys and the same number of entries each time.",
     "static": "It is static, so each value has a trace of its own.",
     "field": "Each value of a static field has a trace of its own.",
     "count": "If it sets a length, give it fewer values.",
@@ -34,7 +34,7 @@ class Outlook(enum.Enum):
     FEW = enum.auto()
     """A number has become an argument, or a length has gone from one bucket to another."""
     LAYERS = enum.auto()
-    """Axes changed in different ways, as they do from one layer of a model to the next."""
+    """Axes were halved, or changed in different ways, as they are from one layer to the next."""
 
 
 class Change(NamedTuple):
@@ -50,10 +50,12 @@ class Change(NamedTuple):
 
 def between_calls(old: Facts, new: Facts) -> Change | None:
     """Why a call did not find the trace of an earlier one, as far as its arguments tell."""
-    change = _first(old, new, "settings", "tree", "type")
-    if change is None and (change := _first(old, new, "static", "field")):
-        is_number = change.what[-1].isdigit() and " with hash " not in change.what
-        return change._replace(remedy=f"{change.remedy} {_AS_ARRAY if is_number else ''}".strip())
+    changed = _changed(old, new, "settings", "tree", "type", "static", "field")
+    if not changed:
+        return None
+    change, now = _of_fact(changed[0], old, new), new[changed[0]]
+    if isinstance(now, Static) and now.identity is None and now.text[-1].isdigit():
+        return change._replace(remedy=f"{change.remedy} {_AS_ARRAY}")
     return change
 
 
@@ -61,45 +63,56 @@ def between_programs(
     old: Description, new: Description, equations: Sequence[JaxprEqn | None] = ()
 ) -> Change | None:
     """Why `new` did not find the program of `old`. `equations` tell the lines of its steps."""
-    if change := _first(old.facts, new.facts, "settings", "tree", "type"):
-        return change
-    static = _first(old.facts, new.facts, "static", "field")
+    causes = ["settings", "tree", "type"]
     if old.steps is None or new.steps is None:
-        return static or _first(old.facts, new.facts, "count")
+        changed = _changed(old.facts, new.facts, *causes, "static", "field", "count")
+        return _of_fact(changed[0], old.facts, new.facts) if changed else None
+    if changed := _changed(old.facts, new.facts, *causes):
+        return _of_fact(changed[0], old.facts, new.facts)
     change = _in_structure(old.steps, new.steps, equations)
     if change is None and new.obstacle is not None:
         return Change(f"its program cannot be shared, since it has {new.obstacle}", _BUILD_ONCE)
-    if change is None and new.digest is not None and new.digest == old.digest:
-        remedy = "Stop clearing the cache there, or raise its budget with configure_cache."
-        return Change("the same program had been freed in between", remedy)
     change = change or _in_numbers(old.steps, new.steps, equations)
-    if change is None or static is None or " with hash " in static.what:
+    if change is None and new.frees != old.frees:
+        remedy = "Stop clearing the cache there, or raise its budget with configure_cache."
+        return Change("it looks the same as before, and programs had been freed in between", remedy)
+    # Which static value led to that change cannot be told, so all that changed are named.
+    changed = _changed(old.facts, new.facts, "static", "field")
+    statics = [each for each in changed if new.facts[each].identity is None][:4]
+    if change is None or not statics:
         return change
-    remedy = change.remedy or "It is static, so give it fewer values."
-    return Change(f"{static.what}, and {change.what}", remedy, change.outlook)
+    clauses = [_of_fact(each, old.facts, new.facts).what for each in statics]
+    remedy = "It is static, so give it fewer values." if len(statics) == 1 else ""
+    what = f"{', '.join(clauses)}, and {change.what}"
+    return Change(what, change.remedy or remedy, change.outlook)
 
 
-def _first(old: Facts, new: Facts, *kinds: str) -> Change | None:
-    """The first change among the facts of these kinds. One with values is told before a hash."""
+def _changed(old: Facts, new: Facts, *kinds: str) -> list[Fact]:
+    """The facts of these kinds that differ. Those that are told by their values come first."""
     changed = [each for each in new if each.kind in kinds and old.get(each, new[each]) != new[each]]
-    changed.sort(key=lambda each: (kinds.index(each.kind), " with hash " in str(new[each])))
-    return _of_fact(changed[0], old[changed[0]], new[changed[0]]) if changed else None
+    return sorted(
+        changed,
+        key=lambda x: (getattr(new[x], "identity", None) is not None, kinds.index(x.kind)),
+    )
 
 
-def _of_fact(fact: Fact, old: Any, new: Any) -> Change:
-    subject = f"`{fact.name}`"
+def _of_fact(fact: Fact, old_facts: Facts, new_facts: Facts) -> Change:
+    old, new = old_facts[fact], new_facts[fact]
+    subject = f"a static field of `{fact.name}`" if fact.kind == "field" else f"`{fact.name}`"
     if fact.kind == "type":
         return _of_type(subject, old, new)
     if fact.kind == "settings":
         return Change(f"JAX's settings went from {old} to {new}")
-    if fact.kind == "field":
-        subject = f"a static field of {subject}"
-    elif fact.kind == "tree" and len(old) != len(new):
+    if fact.kind != "tree" and new.identity is not None:
+        remedy = "If it is meant to be the same, build it once, outside the loop."
+        return Change(f"{subject} is another {new.text}", remedy)
+    if fact.kind != "tree":
+        old, new = old.text, new.text
+    elif len(old) != len(new):
         old, new = f"{len(old)} leaves", f"{len(new)} leaves"
-    elif fact.kind == "tree":
-        old, new = next(
-            (f"having `{a}`", f"`{b}`") for a, b in zip(old, new, strict=True) if a != b
-        )
+    else:
+        pairs = zip(old, new, strict=True)
+        old, new = next((f"having `{a}`", f"`{b}`") for a, b in pairs if a != b)
     return Change(f"{subject} went from {old} to {new}", _FOR_FACTS[fact.kind])
 
 
@@ -114,7 +127,9 @@ def _of_type(subject: str, old: Any, new: Any) -> Change:
             return Change(what, "", Outlook.LAYERS)
         if all(length >= 8 and length.bit_count() == 1 for move in moves for length in move):
             return Change(what, "", Outlook.FEW)
-        return Change(what, _PAD, Outlook.ENDLESS if len(moves) == 1 else Outlook.LAYERS)
+        is_pooled = all(length >= 8 and length // 2 == then for length, then in moves)
+        is_one_length = len(moves) == 1 and not is_pooled
+        return Change(what, _PAD, Outlook.ENDLESS if is_one_length else Outlook.LAYERS)
     if (old.dtype, old.weak_type) != (new.dtype, new.weak_type):
         before, after = (f"{'weak ' * each.weak_type}{each.dtype}" for each in (old, new))
         remedy = "Convert it to one dtype, as with `jnp.asarray(x, dtype)`."
@@ -136,12 +151,15 @@ def _in_structure(
         if before[:3] == after[:3]:
             continue
         where = _at(after, eqn)
-        if before.name != after.name or len(before.types) != len(after.types):
+        if before.name == after.name and len(before.types) != len(after.types):
+            counts = f"{len(before.types)} to {len(after.types)}"
+            return Change(f"the number of operands of {where} went from {counts}")
+        if before.name != after.name:
             if len(old) != len(new):
                 return Change(
                     f"its operations went from {len(old)} to {len(new)}, first at {where}"
                 )
-            return Change(f"{where} took the place of another `{before.name}`")
+            return Change(f"{where} took the place of `{before.name}`")
         earlier = dict(before.params)
         params = [(name, text) for name, text in after.params if earlier.get(name, text) != text]
         types = [pair for pair in zip(before.types, after.types, strict=True) if pair[0] != pair[1]]

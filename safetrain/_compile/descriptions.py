@@ -6,7 +6,7 @@ A description holds types, numbers and text, and never an array or an object of 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax.api_util import shaped_abstractify
 from jax.extend import core as jex
 from jax.extend.core import JaxprEqn
 
-from safetrain._compile.keys import array_key, is_plain
+from safetrain._compile.keys import Identity, array_key, is_plain
 from safetrain._compile.numbers import Slot, is_number
 from safetrain._jax import jaxprs
 from safetrain._jax.jaxprs import AnyJaxpr
@@ -35,6 +35,13 @@ class Fact(NamedTuple):
     place: int = 0
 
 
+class Static(NamedTuple):
+    """A part of a static value. Plain data has a `text`, and any other object its type's name."""
+
+    text: str
+    identity: Hashable = None
+
+
 Facts = dict[Fact, Any]
 
 
@@ -50,17 +57,18 @@ def facts_of(arguments: Mapping[str, Any], statics: Mapping[str, Any]) -> Facts:
             with contextlib.suppress(TypeError, ValueError, OverflowError):  # It is no array.
                 facts[Fact("type", path)] = shaped_abstractify(leaf)
             if type(leaf) is int:  # Such as the length that `lax.scan` is given.
-                facts[Fact("count", path)] = repr(leaf)
+                facts[Fact("count", path)] = _shown(leaf)
         fields = itertools.islice(_parts(structure, name), _MOST_PARTS)
-        facts |= {Fact("field", name, place): text for place, (_, text) in enumerate(fields)}
+        facts |= {Fact("field", name, place): part for place, (_, part) in enumerate(fields)}
     for name, value in statics.items():
-        parts = itertools.islice(_parts(value, name), _MOST_PARTS)
-        facts |= {Fact("static", path, place): text for place, (path, text) in enumerate(parts)}
+        parts = list(itertools.islice(_parts(value, name), _MOST_PARTS))
+        facts |= {Fact("static", path, place): part for place, (path, part) in enumerate(parts)}
+        facts[Fact("static", name, -1)] = Static(f"{len(parts)} part{'s' * (len(parts) != 1)}")
     return facts
 
 
-def _parts(value: Any, path: str, level: int = 0) -> Iterator[tuple[str, str]]:
-    """The path and the text of each part of a static value, or of a tree's static fields."""
+def _parts(value: Any, path: str, level: int = 0) -> Iterator[tuple[str, Static]]:
+    """The path and the record of each part of a static value, or of a tree's static fields."""
     inner: Iterator[tuple[Any, str]]
     if isinstance(value, jax.tree_util.PyTreeDef):
         node = value.node_data()
@@ -72,7 +80,7 @@ def _parts(value: Any, path: str, level: int = 0) -> Iterator[tuple[str, str]]:
     elif isinstance(value, tuple | list):
         inner = ((item, f"{path}[{i}]") for i, item in enumerate(value))
     elif isinstance(value, Mapping):
-        inner = ((item, f"{path}[{_shown(key)}]") for key, item in value.items())
+        inner = ((item, f"{path}[{_shown(key).text}]") for key, item in value.items())
     elif dataclasses.is_dataclass(type(value)) and type(value).__eq__ is not object.__eq__:
         names = [field.name for field in dataclasses.fields(value) if field.compare]
         inner = ((getattr(value, name, None), f"{path}.{name}") for name in names)
@@ -90,13 +98,15 @@ def _is_short_and_plain(value: Any) -> bool:
     return is_shape or is_plain(value)
 
 
-def _shown(value: Any) -> str:
-    """Of anything but plain data only the hash is told, since its `repr` may be huge."""
-    if _is_short_and_plain(value):
-        return repr(value)[:200]
-    with contextlib.suppress(Exception):
-        return f"a {type(value).__name__} with hash {hash(value):#x}"
-    return f"a {type(value).__name__}"
+def _shown(value: Any) -> Static:
+    """Only plain data is written out, since another object's `repr` may be huge."""
+    name = type(value).__name__
+    with contextlib.suppress(Exception):  # It has no hash, or cannot be weakly referenced.
+        if _is_short_and_plain(value):
+            return Static(repr(value)[:200])
+        # A new object often has the address of the last, and so its hash.
+        return Static(name, Identity(value) if type(value).__eq__ is object.__eq__ else hash(value))
+    return Static(name, "unknown")
 
 
 class Constant(NamedTuple):
@@ -179,13 +189,13 @@ class Description:
 
     Attributes:
         steps: Those of its program. None if it was not compiled, or is the first of its line.
-        digest: Equal for two programs that the cache takes to be one.
+        frees: How often the cache had been cleared, or had gone over its budget, by then.
         obstacle: What its program has that keeps the cache from sharing it.
     """
 
     facts: Facts
     steps: list[Step] | None = None
-    digest: int | None = None
+    frees: int = 0
     obstacle: str | None = None
 
     @property

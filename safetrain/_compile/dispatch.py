@@ -42,6 +42,12 @@ class CapturedArrayDeletedError(SafetrainError, RuntimeError, ValueError):
     """JAX raises a `ValueError` or a `RuntimeError` for this, depending on what it has cached."""
 
 
+class CallbackError(jax.errors.JaxRuntimeError, ValueError):
+    """JAX raises the first of these when a callback fails in a program's first call, and the second
+    in later calls. The first call of a new function may be a later one for the program it shares.
+    """
+
+
 class Dispatching(Protocol):
     """What a jitted function needs of its dispatcher."""
 
@@ -98,7 +104,8 @@ class Dispatcher:
                 try:
                     first = self._known.first
                     result = first.call(*args, **kwargs) if kwargs else first.call(*args)
-                    first.executable.rank, self._recompiles.was_reused = USED_LATELY, True
+                    first.executable.rank = USED_LATELY
+                    self._recompiles.plain_calls += 1
                     return result
                 except Miss:
                     pass
@@ -168,6 +175,8 @@ class Dispatcher:
                 is_dead = isinstance(error, jax.errors.UnexpectedTracerError)
                 if is_dead and chosen.captures_tracers and self._guard is not None:
                     self._guard.explain(fn, error, chosen.captured)
+                if type(error) is ValueError and chosen.shares_callbacks:
+                    raise CallbackError(*error.args).with_traceback(error.__traceback__) from None
                 if not chosen.may_retry(jax.tree.leaves((args, kwargs))):
                     raise
                 failure = repr(error)
@@ -183,9 +192,10 @@ class Dispatcher:
             described = traced or self._recompiles.describe(fn, args, kwargs)
             self._recompiles.note_compile(described, chosen.compiled())
             recompiles.count.is_noted = True
-        elif traced is not None and self._policy.like_jax and not is_staging():
-            lines.note_trace(chosen.name, traced, self._recompiles)
-        self._recompiles.was_reused = traced is None
+        elif traced is None:
+            self._recompiles.plain_calls += 1
+        elif not is_staging():
+            lines.note_trace(chosen.name, traced, self._recompiles, self._policy.like_jax)
         return chosen, call
 
     def _choose(

@@ -40,7 +40,6 @@ _ORDINARY_EXPONENTS = range(-4, 5)
 _A_CALL, _A_COMPILE, _MOST_COUNTED, _MOST_OWN_POWERS = 500, 500_000, 16, 64
 _elements: collections.Counter[tuple[int, tuple[int, ...]]] = collections.Counter()
 _highest_exponent = 4
-_POLICY = Policy(saves="un-jitted control flow")
 _by_bodies: Table[Dispatcher] = Table(256)
 
 
@@ -82,12 +81,13 @@ def control_flow(primitive: Primitive, args: Sequence[Any], params: dict[str, An
     key = primitive, *params, *map(_weakly, params.values())
     dispatcher = _by_bodies.get(key)
     if dispatcher is None:
-        dispatcher = _by_bodies.add(key, Dispatcher(_POLICY), jaxprs.inner_jaxprs(params))
+        dispatcher = Dispatcher(Policy(saves="un-jitted control flow"))
+        _by_bodies.add(key, dispatcher, jaxprs.inner_jaxprs(params))
 
     def bind(*args: Any) -> Any:
         return primitive.bind(*args, **jaxprs.map_inner_jaxprs(jaxprs.replaced, params))
 
-    bind.__name__ = primitive.name
+    bind.__name__ = bind.__qualname__ = primitive.name
     return dispatcher.bind(bind)(*args)
 
 
@@ -112,7 +112,7 @@ def integer_pow(primitive: Primitive, args: Sequence[Any], params: dict[str, Any
         return NotImplemented
     if aval.ndim and exponent in _ORDINARY_EXPONENTS:
         return NotImplemented
-    if exponent < 0 and not jnp.issubdtype(aval.dtype, jnp.inexact):
+    if not jnp.issubdtype(aval.dtype, jnp.inexact if exponent < 0 else jnp.number):
         return NotImplemented
     if exponent > _highest_exponent:  # JAX would not have met it before.
         _highest_exponent = exponent

@@ -214,7 +214,7 @@ def obstacle_to_sharing(jaxpr: Jaxpr) -> str | None:
         by_identity = _of_whole(jaxpr).inner_jaxprs_with_consts
     except _Incomparable as reason:
         return str(reason)
-    return "an inner `jit` that closes over arrays" if by_identity else None
+    return "an inner function that closes over arrays" if by_identity else None
 
 
 def _of_whole(jaxpr: Jaxpr) -> Fingerprint:

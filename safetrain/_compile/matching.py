@@ -105,7 +105,6 @@ def to_run(
             came_back = cache.has_met(key) or is_general or program is not None
             if program is None:
                 program = cache.programs[key] = _make(jaxpr, request, sharing, constants)
-                program.digest = hash(key)
             match = program.last_match = cache.matches[values] = Match(program, slower_elements)
         cache.count(program, came_back)
         if holder is not None:

@@ -59,7 +59,6 @@ class Program(Executable):
     Attributes:
         jaxpr: With the literals of the trace that it was made from.
         pattern: Which of those it takes from arguments. Empty for a program that is not shared.
-        digest: The hash of its key in the cache, if it has one.
     """
 
     def __init__(
@@ -78,7 +77,6 @@ class Program(Executable):
         lifted = self._lifted = Lifted(jaxpr, sharing, embedded)
         self._convention = convention.extended(lifted.num_arguments, lifted.has_callbacks)
         self.jitted = self._jit()
-        self.digest: int | None = None
         self.last_match: object = None  # Keeps the entry of `cache.matches` that leads here.
         self.watchers: list[weakref.ref[Jaxpr]] = []
 

@@ -15,7 +15,6 @@ from jax.extend.core import Jaxpr
 
 from safetrain._compile import changes, lines
 from safetrain._compile.descriptions import Description, facts_of
-from safetrain._compile.fingerprint import obstacle_to_sharing
 from safetrain._compile.numbers import Pattern
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.settings import explains_cache_misses
@@ -26,6 +25,10 @@ Function = Callable[..., Any]
 
 # More than `pad_to_bucket` causes for lengths up to 131,072.
 _TOO_MANY = 16
+_SAME_VALUES = (
+    "Its arguments have the same types and static values as in its last trace. So either their "
+    "containers, their number, their keywords or the mesh differ, or that trace has been dropped."
+)
 _NOT_THE_USERS = ("safetrain.", "jax.", "flax.")
 
 
@@ -68,12 +71,11 @@ def never_failing() -> Iterator[None]:
 
 
 class Compiled(NamedTuple):
-    """What a call is about to compile. `pattern` and `digest` are those of its `Program`."""
+    """What a call is about to compile. `pattern` is that of its `Program`."""
 
     name: str
     jaxpr: Jaxpr
     pattern: Pattern = ()
-    digest: int | None = None
 
 
 class Recompiles(lines.Usage):
@@ -114,7 +116,7 @@ class Recompiles(lines.Usage):
             loud = named_like(fn)(lambda *a, **k: jax.explain_cache_misses(True)(fn)(*a, **k))
             if last is not None and self._arguments is not None:
                 change = changes.between_calls(last.facts, call.facts)
-                cause = change or "Its earlier trace is not kept, or is for another mesh or tree."
+                cause = change or _SAME_VALUES
                 message = "TRACING CACHE MISS at %s: %s has been traced before. %s"
                 logging.getLogger("jax.safetrain").warning(
                     message, users_line()[0], loud.__name__, cause
@@ -129,11 +131,8 @@ class Recompiles(lines.Usage):
         change = None
         with never_failing():
             if compiled is not None:
-                name, jaxpr, pattern, call.digest = compiled
-                call.obstacle = (
-                    obstacle_to_sharing(jaxpr) if self._compiles or call.digest is None else None
-                )
-                change = lines.note_compile(name, call, jaxpr, pattern, is_ours=True)
+                name, jaxpr, pattern = compiled
+                change = lines.note_compile(name, call, jaxpr, pattern, self)
             if change is None and self._last_compiled is not None:
                 change = changes.between_programs(self._last_compiled, Description(call.facts))
         self._compiles += 1

@@ -15,6 +15,8 @@ _FACTOR = 3.5
 
 
 class _Room:
+    """`limit` is the program's own, while it is raised. `users` are the blocks of all threads."""
+
     def __init__(self) -> None:
         self.lock, self.users, self.limit = threading.RLock(), 0, 0
 
@@ -24,23 +26,24 @@ _room = _Room()
 
 @contextlib.contextmanager
 def room_to_nest() -> Iterator[None]:
-    """Raise Python's recursion limit for as long as any thread is in such a block."""
+    """If the stack has grown deep, raise Python's recursion limit until all such blocks have ended.
+
+    A program that does not nest deeply never sees a limit other than its own.
+    """
     with _room.lock:
-        if not _room.users:
-            _room.limit = sys.getrecursionlimit()
-            sys.setrecursionlimit(_raised())
+        with contextlib.suppress(ValueError):  # The stack has no frame that deep.
+            if not _room.limit and sys._getframe(sys.getrecursionlimit() // 2):
+                _room.limit = sys.getrecursionlimit()
+                sys.setrecursionlimit(int(_FACTOR * _room.limit))
         _room.users += 1
     try:
         yield
     finally:
         with _room.lock:
             _room.users -= 1
-            # The program may have set its own limit meanwhile. Or this thread, which came in while
-            # another had raised the limit, may be too deep for the old one.
-            if not _room.users and sys.getrecursionlimit() == _raised():
-                with contextlib.suppress(RecursionError):
-                    sys.setrecursionlimit(_room.limit)
-
-
-def _raised() -> int:
-    return min(int(_FACTOR * _room.limit), 2**31 - 1)
+            if not _room.users and _room.limit:
+                limit, _room.limit = _room.limit, 0
+                # The program may have set its own meanwhile, or this thread be too deep for it.
+                if sys.getrecursionlimit() == int(_FACTOR * limit):
+                    with contextlib.suppress(RecursionError):
+                        sys.setrecursionlimit(limit)

@@ -150,7 +150,7 @@ class Specialization:
     def compiled(self) -> Compiled | None:
         """What its calls run, for an account of why that had to be compiled."""
         if (program := self.program) is not None:
-            return Compiled(self.name, program.jaxpr, program.pattern, program.digest)
+            return Compiled(self.name, program.jaxpr, program.pattern)
         return None if self._jaxpr is None else Compiled(self.name, self._jaxpr)
 
     def has_tree(self, tree: PyTreeDef) -> bool:
@@ -194,7 +194,7 @@ class Specialization:
     def leaves_to_leaves(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves of `call`'s result, for a caller that knows the structures at both ends."""
         run, self.executable.rank = self._run, USED_LATELY
-        self._policy.recompiles.was_reused = True
+        self._policy.recompiles.plain_calls += 1
         if run is not None and self._flattens:
             result = run(*leaves)
         else:
@@ -233,6 +233,10 @@ class Specialization:
     def may_retry(self, leaves: list[Any]) -> bool:
         """Whether a failed call was ours to fail, and can be made again without harm."""
         return not (self.uses_jax or self._has_effects or any_deleted([*leaves, *self.captured]))
+
+    @property
+    def shares_callbacks(self) -> bool:
+        return self._callbacks is not None
 
     def trips_transfer_guard(self, error: RuntimeError) -> bool:
         """Whether what was refused may be the move of our arguments, which are JAX's constants."""

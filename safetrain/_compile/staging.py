@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 from safetrain._compile.fingerprint import Fingerprint, captures_arrays, fingerprint
 from safetrain._compile.signature import Args, Kwargs, Miss, is_builtin
 from safetrain._guard.wrapping import named_like
-from safetrain._jax import jaxprs, originals
+from safetrain._jax import jaxprs, operands, originals
 from safetrain._jax.checks import verify
 from safetrain._jax.intercept import intercept
 from safetrain._jax.settings import jit_is_disabled
@@ -65,8 +65,9 @@ class Staged:
     ) -> None:
         self.jitted, self.traced, self.stand_in, self.out_tree = jitted, traced, stand_in, out_tree
         jaxpr, consts = jaxprs.consts_as_arguments(traced.jaxpr)
+        jaxpr, of_bodies = _hoist_consts_of_bodies(jaxpr)
         self.jaxpr, inner_consts = _hoist_inner_consts(jaxpr)
-        self.captured = [*inner_consts, *consts, *jaxprs.captured_tracers(traced)]
+        self.captured = [*inner_consts, *of_bodies, *consts, *jaxprs.captured_tracers(traced)]
 
     @classmethod
     def of(
@@ -153,6 +154,27 @@ def _on_leaves(fn: Callable[..., Any], in_tree: PyTreeDef, out_trees: list[PyTre
         return tree.unflatten(leaves) if is_builtin(tree) else leaves
 
     return flat
+
+
+def _hoist_consts_of_bodies(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """Make leading arguments of the arrays that the bodies of its loops and branches hold.
+
+    JAX does that itself for a body that it traces, but not for what a backward rule closes over.
+    """
+    eqns, variables, values = list(jaxpr.eqns), list[Var](), list[Any]()
+    for index, eqn in enumerate(eqns):
+        bodies = jaxprs.inner_jaxprs(eqn.params) if eqn.primitive in jaxprs.CONTROL_FLOW else []
+        if any(map(captures_arrays, bodies)) and operands.takes_operands(eqn):
+            held = [var for body in bodies for var in jaxprs.open_jaxpr(body)[0].constvars]
+            if len(set(held)) < len(held):  # Two branches are one jaxpr.
+                continue
+            extra = [Var(var.aval) for var in held]
+            opened = [jaxprs.taking_consts(body, held) for body in bodies]
+            params = jaxprs.with_inner_jaxprs(eqn.params, opened)
+            eqns[index] = operands.with_operands(eqn.replace(params=params), extra)
+            variables += extra
+            values += [const for body in bodies for const in jaxprs.open_jaxpr(body)[1]]
+    return (jaxprs.with_first_inputs(jaxpr, variables, eqns=eqns) if values else jaxpr), values
 
 
 def _hoist_inner_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:

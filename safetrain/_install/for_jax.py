@@ -64,7 +64,7 @@ def _integer_pow(original: Function) -> Function:
         # Ordinary maths comes here too, so it is told apart first, and at the least cost.
         if y in _SQUARES_AND_INVERSES or (y, getattr(base, "shape", ())) in eager.own_powers:
             return original(base, y=y)
-        if state.is_installed and not jit_is_disabled():
+        if state.is_installed and type(y) is int and not jit_is_disabled():
             result = eager.integer_pow(INTEGER_POW, [base], {"y": y})
             if result is not NotImplemented:
                 return result
@@ -83,4 +83,4 @@ def _note_compile(event: str, duration_secs: float, **details: str | int) -> Non
         return
     name = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
     with recompiles.never_failing():
-        lines.note_compile(name, Description({}), being_compiled(), is_ours=False)
+        lines.note_compile(name, Description({}), being_compiled())

@@ -107,6 +107,12 @@ def consts_as_arguments(closed: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     return Jaxpr([], invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high), consts
 
 
+def taking_consts(closed: AnyJaxpr, first: Sequence[jex.Var]) -> AnyJaxpr:
+    """`closed` without constants. Before its inputs it takes `first`, with their variables."""
+    jaxpr = consts_as_arguments(closed)[0]
+    return jex.ClosedJaxpr(jaxpr.replace(invars=[*first, *open_jaxpr(closed)[0].invars]), [])
+
+
 def used_inputs(closed: AnyJaxpr) -> list[bool]:
     """For each argument, whether a result or an effect may depend on it."""
     jaxpr, consts = consts_as_arguments(closed)

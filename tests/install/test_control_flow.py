@@ -73,6 +73,39 @@ def test_every_composition_gives_upstreams_result_and_compiles_once(names):
     assert not np.allclose(*ours)
 
 
+@pytest.mark.parametrize("loop", ["scan", "cond"])
+def test_an_array_that_a_backward_rule_closes_over_is_an_argument(loop):
+    def gradient(mask):
+        masked = jax.custom_vjp(lambda x: x)
+        masked.defvjp(lambda x: (x, None), lambda _, grads: (jax.lax.mul(grads, mask),))
+        f = {
+            "scan": lambda x: jax.lax.scan(lambda h, _: (masked(h), None), x, length=2)[0],
+            "cond": lambda x: jax.lax.cond(True, masked, lambda x: masked(-x), x),
+        }[loop]
+        return jax.grad(lambda x: f(x).sum())(X)
+
+    masks = [X + n for n in range(3)]
+    with installed():
+        ours = [gradient(mask) for mask in masks[:2]]
+        with no_compiles():
+            ours.append(gradient(masks[2]))
+    assert_same(ours, [gradient(mask) for mask in masks])
+
+
+def test_errors_have_upstreams_types():
+    def checked(x):
+        return np.float32({1: 1}[int(x)])
+
+    def program(lib, see):
+        for x in (1.0, 2.0):
+            step = lambda c, x: (jax.pure_callback(checked, X[0], x), None)
+            see(lambda: jax.block_until_ready(jax.lax.scan(step, X[0], jnp.full(2, x))))
+        see(lambda: jax.lax.integer_pow(1.5, 5.5))
+        see(lambda: jax.lax.integer_pow(True, 5))
+
+    assert_agree(program, INSTALLED, errors=3)
+
+
 def test_nothing_is_kept_where_upstream_keeps_programs():
     def growth():
         for rounds in (2, 2):

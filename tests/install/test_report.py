@@ -50,6 +50,20 @@ def shape():
     return lambda n: f(n, {"tokens": ones(2, n)})
 
 
+def kept_batches():
+    f, kept = jax.jit(lambda x: 2 * x), []
+    return lambda n: kept.append(f(jax.device_put(ones(n))))
+
+
+def two_statics():
+    f = jax.jit(lambda x, step, count: x[:count], static_argnums=(1, 2))
+    return lambda n: f(X, 100 * n, n)
+
+
+def stacked():
+    return lambda n: jax.jit(lambda x: jax.lax.concatenate([x] * n, 0))(X)
+
+
 def dtype():
     kinds = "f", "e", "i", "I", "h", "H", "b", "B"
     return lambda n: jax.jit(lambda x: x)(np.ones(3, kinds[n - 21]))
@@ -94,7 +108,7 @@ def unshared():
 
 
 def cleared():
-    return lambda n: (safetrain.clear_cache(), jax.jit(lambda x: x * 2)(1.0))
+    return lambda n: (jax.clear_caches(), jax.jit(lambda x: x * 2)(1.0))
 
 
 def unjitted_operation():
@@ -109,6 +123,9 @@ def lowered():
 REMEDIES = "pad_to_bucket", "one dtype", "same keys", "as an array", "Jit the function", "budget"
 CAUSES = {
     shape: ("shape of `batch['tokens']` went from float32[2, 27] to float32[2, 28]", REMEDIES[0]),
+    kept_batches: ("shape of `x` went from float32[27] to float32[28]", "pad_to_bucket"),
+    two_statics: ("`step` went from 2700 to 2800, `count` went from 27 to 28, and the", None),
+    stacked: ("operands of `concatenate` at", None),
     dtype: ("dtype of `x` went from int8 to uint8", "one dtype"),
     tree: ("`totals` went from 28 leaves to 29 leaves", "same keys"),
     static: ("`config.width` went from 27 to 28, and the shape of", None),
@@ -154,6 +171,20 @@ def layers():
     return lambda n: jnp.cbrt(ones(2, 60 - n, 60 - n, n))
 
 
+def first_pass():
+    return lambda n: n < 27 and jnp.arcsinh(ones(2, 100 * n))
+
+
+def few_lengths():
+    f = jax.jit(lambda x: x.max())
+    return lambda n: [f(ones(length)) for length in range(21, 27)]
+
+
+def jitted_layers():
+    layers = [jax.jit(lambda x: x * 0.9) for _ in range(12)]
+    return lambda n: [layer(1.0) for layer in layers]
+
+
 def buckets():
     f = jax.jit(lambda x: x.sum())
     return lambda n: f(ones(2 ** (n - 18)))
@@ -185,7 +216,17 @@ def unjitted_loop():
 
 @pytest.mark.parametrize(
     "make",
-    [weights, layers, buckets, sweep, pytest.param(nnx_sweep, marks=needs_nnx), unjitted_loop],
+    [
+        weights,
+        layers,
+        first_pass,
+        few_lengths,
+        jitted_layers,
+        buckets,
+        sweep,
+        pytest.param(nnx_sweep, marks=needs_nnx),
+        unjitted_loop,
+    ],
 )
 def test_no_false_alarm(make):
     assert report_of(make, range(21, 33)).endswith("No line compiles again and again.")
@@ -208,6 +249,11 @@ def static_field():
     return lambda n: advance(Counting(X, n))
 
 
+def static_lambda():
+    apply = jax.jit(lambda x, activation: activation(x), static_argnums=1)
+    return lambda n: apply(X, lambda x: x * 0.9)
+
+
 def new_function():
     return lambda n: jax.jit(lambda x: x * 0.9)(X)
 
@@ -217,6 +263,7 @@ def new_function():
     [
         (counter, r"traces of advance .* went from 31 to 32\. It is static.* as an array"),
         (static_field, r"A static field of `model` went from 31 to 32\."),
+        (static_lambda, "`activation` is another function"),
         (new_function, "It is a new function each time"),
     ],
 )
