@@ -150,7 +150,12 @@ def _control_flow_stalls(array: jax.Array) -> bool:
 def _batch(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
     """The types of the last batch that one of the programs is given."""
     group = by_name(fn, args, kwargs)["groups"][-1]
-    return {"batch": jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), group)}
+
+    def of_one_step(x: Any) -> jax.ShapeDtypeStruct:
+        # JAX warns of a 64-bit dtype here, though it takes a NumPy array of one in silence.
+        return jax.ShapeDtypeStruct(x.shape[2:], jax.dtypes.canonicalize_dtype(x.dtype, True))
+
+    return {"batch": jax.tree.map(of_one_step, group)}
 
 
 def _fetch(examples: np.ndarray, outcome: Any) -> Any:

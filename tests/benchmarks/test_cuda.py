@@ -14,7 +14,7 @@ from safetrain._jax.traces import is_staging
 # Other settings of these repeat the same programs at other sizes, or are the Optax table's.
 FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
 # These start Python, or rebind `jax.jit` themselves.
-NO_JIT_OF_THEIR_OWN = "import_time", "flag_start", "flag_overhead", "unchanged"
+NO_JIT_OF_THEIR_OWN = "import_time", "flag_start", "flag_overhead", "flag_operations", "unchanged"
 VARIANTS = {"well", "safetrain", "safetrain_well", "safetrain_remat"}
 
 

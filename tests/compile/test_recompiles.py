@@ -98,3 +98,9 @@ def test_as_an_error_it_loses_no_donated_array():
         for n in range(1, 20):
             f(x := jnp.ones(n))
     assert f(x).tolist() == [2] * 16
+
+
+def test_describing_a_batch_of_doubles_gives_no_warning():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        safetrain.fit(lambda w, x: (w * x).mean(), 1.0, optax.sgd(0.1), np.ones(4), 1, 2)
+    assert [str(each.message) for each in caught if each.category is UserWarning] == []
