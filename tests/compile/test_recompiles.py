@@ -102,5 +102,5 @@ def test_as_an_error_it_loses_no_donated_array():
 
 def test_describing_a_batch_of_doubles_gives_no_warning():
     with warnings.catch_warnings(record=True, action="always") as caught:
-        safetrain.fit(lambda w, x: (w * x).mean(), 1.0, optax.sgd(0.1), np.ones(4), 1, 2)
+        safetrain.fit(lambda w, x: (w * x).mean(), 1.0, optax.sgd(0.1), [np.ones(2)] * 3, 1)
     assert [str(each.message) for each in caught if each.category is UserWarning] == []
