@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from safetrain._compile.descriptions import Description, Fact, Facts, Static, Step, line_of
+from safetrain._support import type_name
 
 _PAD = "If that is a batch's length, pad it to one of a few with safetrain.pad_to_bucket."
 _AS_ARRAY = "If the function only computes with it, pass it as an array, as by `jnp.asarray`."
@@ -119,9 +120,8 @@ def _of_fact(fact: Fact, old_facts: Facts, new_facts: Facts) -> Change:
 def _of_type(subject: str, old: Any, new: Any) -> Change:
     if not (hasattr(old, "weak_type") and hasattr(new, "weak_type")):
         return Change(f"the type of {subject} went from {old} to {new}")
-    before, after = (f"{each.dtype}{list(each.shape)}" for each in (old, new))
     if old.shape != new.shape:
-        what = f"the shape of {subject} went from {before} to {after}"
+        what = f"the shape of {subject} went from {type_name(old)} to {type_name(new)}"
         moves = {pair for pair in zip(old.shape, new.shape, strict=False) if pair[0] != pair[1]}
         if len(old.shape) != len(new.shape):
             return Change(what, "", Outlook.LAYERS)
@@ -148,7 +148,7 @@ def _in_structure(
 ) -> Change | None:
     """The first step that differs in more than its numbers. Later ones may only follow from it."""
     for before, after, eqn in zip(old, new, equations, strict=False):
-        if before[:3] == after[:3]:
+        if before.is_like(after):
             continue
         where = _at(after, eqn)
         if before.name == after.name and len(before.types) != len(after.types):

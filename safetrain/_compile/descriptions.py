@@ -75,8 +75,8 @@ def _parts(value: Any, path: str, level: int = 0) -> Iterator[tuple[str, Static]
         fields = [] if node is None or node[0] is dict or node[1] is None else [node[1]]
         inner = ((each, path) for each in (*fields, *value.children()))
     elif level >= _MOST_LEVELS or _is_short_and_plain(value):
-        inner = iter(())
         yield path, _shown(value)
+        return
     elif isinstance(value, tuple | list):
         inner = ((item, f"{path}[{i}]") for i, item in enumerate(value))
     elif isinstance(value, Mapping):
@@ -85,8 +85,8 @@ def _parts(value: Any, path: str, level: int = 0) -> Iterator[tuple[str, Static]
         names = [field.name for field in dataclasses.fields(value) if field.compare]
         inner = ((getattr(value, name, None), f"{path}.{name}") for name in names)
     else:
-        inner = iter(())
         yield path, _shown(value)
+        return
     for item, item_path in inner:
         is_node = isinstance(item, jax.tree_util.PyTreeDef)  # These cannot lead back.
         yield from _parts(item, item_path, level + (not is_node))
@@ -123,6 +123,10 @@ class Step(NamedTuple):
     params: tuple[tuple[str, str], ...]
     types: tuple[jax.core.AbstractValue, ...]
     constants: tuple[Constant, ...]
+
+    def is_like(self, other: "Step") -> bool:
+        """Whether the two differ at most in their constants."""
+        return (self.name, self.params, self.types) == (other.name, other.params, other.types)
 
 
 def steps_of(
@@ -205,5 +209,5 @@ class Description:
 
     def distance(self, other: "Description") -> int:
         """In how many steps two programs differ, counting no difference in numbers alone."""
-        pairs = itertools.zip_longest(self.steps or (), other.steps or (), fillvalue=())
-        return sum(ours[:3] != theirs[:3] for ours, theirs in pairs)
+        ours, theirs = self.steps or [], other.steps or []
+        return max(len(ours), len(theirs)) - sum(map(Step.is_like, ours, theirs))

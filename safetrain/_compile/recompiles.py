@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import Jaxpr
 
 from safetrain._compile import changes, lines
-from safetrain._compile.descriptions import Description, facts_of
+from safetrain._compile.descriptions import Description, Facts, facts_of
 from safetrain._compile.numbers import Pattern
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.settings import explains_cache_misses
@@ -92,8 +92,8 @@ class Recompiles(lines.Usage):
     ) -> None:
         self._name, self._arguments = name, arguments
         self._compiles = 0
-        self._last_traced: Description | None = None
-        self._last_compiled: Description | None = None
+        self._last_traced: Facts | None = None
+        self._last_compiled: Facts = {}
 
     def describe(self, fn: Function, args: Any, kwargs: Any) -> Description:
         with never_failing():
@@ -108,14 +108,14 @@ class Recompiles(lines.Usage):
         Each of our traces shows JAX a new function, so `jax_explain_cache_misses` would always say
         that it has never seen this one. After the first trace we explain in its place.
         """
-        last, self._last_traced = self._last_traced, Description(call.facts)
+        last, self._last_traced = self._last_traced, call.facts
         if not explains_cache_misses() or (last is None and self._arguments is not None):
             return trace
 
         def explaining(fn: Function) -> T:
             loud = named_like(fn)(lambda *a, **k: jax.explain_cache_misses(True)(fn)(*a, **k))
             if last is not None and self._arguments is not None:
-                change = changes.between_calls(last.facts, call.facts)
+                change = changes.between_calls(last, call.facts)
                 cause = change or _SAME_VALUES
                 message = "TRACING CACHE MISS at %s: %s has been traced before. %s"
                 logging.getLogger("jax.safetrain").warning(
@@ -128,16 +128,16 @@ class Recompiles(lines.Usage):
 
     def note_compile(self, call: Description, compiled: Compiled | None = None) -> None:
         """A call has had to compile. With `compiled`, that is recorded for the user's line too."""
-        change = None
+        last, self._last_compiled = self._last_compiled, call.facts
+        self._compiles += 1
+        change, warns = None, self._name is not None and self._compiles == _TOO_MANY
         with never_failing():
             if compiled is not None:
                 name, jaxpr, pattern = compiled
                 change = lines.note_compile(name, call, jaxpr, pattern, self)
-            if change is None and self._last_compiled is not None:
-                change = changes.between_programs(self._last_compiled, Description(call.facts))
-        self._compiles += 1
-        self._last_compiled = Description(call.facts)
-        if self._name is not None and self._compiles == _TOO_MANY:
+            if warns and change is None:
+                change = changes.between_programs(Description(last), Description(call.facts))
+        if warns:
             line, level = users_line()
             message = f"{self._name} has compiled {_TOO_MANY} times, now at {line}. "
             warnings.warn(message + str(change or lines.NO_CHANGE), RecompileWarning, level)
