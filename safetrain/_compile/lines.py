@@ -164,7 +164,7 @@ class Record:
         return 2 * len({each for each in sizes if not living.isdisjoint(each)}) >= len(sizes)
 
 
-NO_CHANGE = "safetrain sees no difference in its arguments, operations or numbers."
+NO_CHANGE = "safetrain could not tell what changed."
 lock = threading.RLock()
 _records: Recent[Record] = Recent()
 _frees = 0
