@@ -2,21 +2,21 @@
 
 import numbers
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from safetrain._support import check_count, is_array, refuse_masked, to_numpy
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
 _SHORTEST = 8
 
 
 def pad_to_bucket(
-    batch: Any, axis: int = 1, *, buckets: Iterable[int] | None = None, value: Any = 0
-) -> tuple[Any, NDArray[np.bool_]]:
+    batch: PyTree, axis: int = 1, *, buckets: Iterable[int] | None = None, value: ArrayLike = 0
+) -> tuple[PyTree, NDArray[np.bool_]]:
     """Pad the end of one axis to one of a few lengths, so that a function compiles few times.
 
     Args:
@@ -44,7 +44,7 @@ def pad_to_bucket(
     columns = {
         i: _Column(leaf, "batch" + jax.tree_util.keystr(path))
         for i, (path, leaf) in enumerate(paths)
-        if isinstance(leaf, _Rows) or (is_array(leaf) and leaf.ndim > max(axis, 0))
+        if isinstance(leaf, _RowsOfLeaf) or (is_array(leaf) and leaf.ndim > max(axis, 0))
     }
     axis = _counted_from_the_front(int(axis), list(columns.values()))
     to_pad = [column for column in columns.values() if column.ndim > axis]
@@ -66,20 +66,17 @@ def pad_to_bucket(
     return tree.unflatten(leaves), np.broadcast_to(mask, shape).copy()
 
 
-class _Rows:
-    """A leaf that is still a list of rows."""
-
-    def __init__(self, rows: Iterable[Any]) -> None:
-        self.rows = list(rows)
+class _RowsOfLeaf(tuple):
+    """One leaf of each row. To JAX, a subclass of `tuple` is itself a leaf."""
 
 
-def _as_columns(batch: Any) -> Any:
-    """`batch`, with each list of rows as one row's tree, whose leaves are `_Rows`."""
+def _as_columns(batch: PyTree) -> PyTree:
+    """`batch`, with each list of rows as one row's tree, whose leaves are `_RowsOfLeaf`."""
 
-    def is_list(node: Any) -> bool:
+    def is_list(node: object) -> bool:
         return isinstance(node, list)
 
-    def convert(node: Any) -> Any:
+    def convert(node: PyTree) -> PyTree:
         if isinstance(node, np.ndarray) and node.dtype == object and node.ndim == 1:
             node = list(node)  # How NumPy and pandas hold ragged rows.
         if isinstance(node, range):
@@ -91,9 +88,9 @@ def _as_columns(batch: Any) -> Any:
         if all(
             isinstance(row, list | tuple | range) and all(map(np.isscalar, row)) for row in node
         ):
-            return _Rows(node)
+            return _RowsOfLeaf(node)
         try:
-            return jax.tree.map(lambda *rows: _Rows(rows), *node, is_leaf=is_list)
+            return jax.tree.map(lambda *rows: _RowsOfLeaf(rows), *node, is_leaf=is_list)
         except ValueError as error:
             raise InvalidArgumentError(
                 f"The rows of batch differ in their structure: {error} Give each the same keys."
@@ -107,11 +104,11 @@ def _as_columns(batch: Any) -> Any:
 class _Column:
     """One array of the result, in blocks along axis 0: one for each row, or one in all."""
 
-    def __init__(self, leaf: Any, name: str) -> None:
+    def __init__(self, leaf: _RowsOfLeaf | ArrayLike, name: str) -> None:
         self.name = name
-        if isinstance(leaf, _Rows):
-            self._blocks = [_on_host(row, name)[None] for row in leaf.rows]
-            # An empty list is no reason for floats.
+        if isinstance(leaf, _RowsOfLeaf):
+            self._blocks = [_on_host(row, name)[None] for row in leaf]
+            # NumPy makes floats of an empty list, which must not decide the dtype.
             filled = [block for block in self._blocks if block.size] or self._blocks
         else:
             self._blocks = filled = [_on_host(leaf, name)]
@@ -120,13 +117,13 @@ class _Column:
         self._shape = sum(map(len, self._blocks)), *filled[0].shape[1:]
 
     def lengths(self, axis: int) -> NDArray[np.int_]:
-        """Of each row along `axis`."""
+        """The length of each row along `axis`."""
         if axis == 0:
             return np.array(self._shape[:1])
         sizes = [block.shape[axis] if block.ndim > axis else 0 for block in self._blocks]
         return np.repeat(sizes, list(map(len, self._blocks)))
 
-    def padded(self, axis: int, size: int, value: Any) -> NDArray[Any]:
+    def padded(self, axis: int, size: int, value: ArrayLike) -> np.ndarray:
         shape = list(self._shape)
         if self.ndim > axis:
             shape[axis] = size
@@ -149,7 +146,7 @@ class _Column:
         return result
 
 
-def _on_host(value: Any, name: str) -> NDArray[Any]:
+def _on_host(value: ArrayLike, name: str) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise InvalidArgumentError(
             f"{name} is a tracer, so its length is already part of a program. Call pad_to_bucket "
@@ -205,7 +202,7 @@ def _bucket(length: int, buckets: Iterable[int] | None) -> int:
     return int(min(size for size in sizes if size >= length))
 
 
-def _filling(value: Any, dtype: np.dtype, name: str) -> NDArray[Any]:
+def _filling(value: ArrayLike, dtype: np.dtype, name: str) -> np.ndarray:
     """`value` as a `dtype`. It may be rounded to a float, and must fit an integer exactly."""
     try:
         with np.errstate(all="ignore"):

@@ -1,25 +1,53 @@
-"""Small things that inference and training both need."""
+"""Small checks and helpers for arrays and pytrees, which several packages need."""
 
 import contextlib
+import functools
 import numbers
+import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safetrain._types import Function, PyTree
 from safetrain.errors import InvalidArgumentError
 
+T = TypeVar("T")
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+
+def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InvalidArgumentError(f"{name} must be an integer, {least} or more, but is {value!r}.")
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> TypeGuard[jax.Array | np.ndarray | np.generic]:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def are_identical(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def find_nodes(kind: type[T], tree: PyTree) -> list[T]:
+    """The outermost nodes of `tree` that are instances of `kind`."""
+    leaves = jax.tree.leaves(tree, lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+
+def map_nodes(kind: type, fn: Function, tree: PyTree) -> PyTree:
+    """`tree`, with `fn` applied to its outermost nodes that are instances of `kind`."""
+    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, kind))
+    return structure.unflatten([fn(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves])
+
+
+def bind_method(module: object, method: str | Function) -> Function:
+    """The `method` of `module`, given as a name, a function, or a method of another instance."""
+    if isinstance(method, str):
+        return getattr(module, method)
+    return functools.partial(getattr(method, "__func__", method), module)
 
 
 def refuse_masked(value: object, name: str) -> None:
@@ -42,14 +70,14 @@ def to_numpy(value: ArrayLike) -> np.ndarray:
     return np.asarray(value)
 
 
-def is_loader(data: Any) -> bool:
+def is_loader(data: object) -> bool:
     """Whether `data` yields batches, rather than being an array or a pytree of them."""
     is_leaf = jax.tree_util.all_leaves([data]) and not hasattr(data, "__array__")
     iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
     return is_leaf and iterable and not isinstance(data, str | bytes)
 
 
-def count_examples(tree: Any, name: str) -> int:
+def count_examples(tree: PyTree, name: str) -> int:
     """The leading dimension that all arrays in `tree` share."""
     sizes = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -76,7 +104,7 @@ def empty_error(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} is empty. Pass at least one example.")
 
 
-def difference(expected: dict[str, Any], given: dict[str, Any]) -> str | None:
+def difference(expected: Mapping[str, object], given: Mapping[str, object]) -> str | None:
     """The first way in which two tables of leaf types differ, in words."""
     for path in {**expected, **given}:
         if path not in given:
@@ -89,7 +117,7 @@ def difference(expected: dict[str, Any], given: dict[str, Any]) -> str | None:
 
 
 def type_name(array: Any) -> str:
-    """Such as `float32[3, 4]`, for the dtype that JAX would give it."""
+    """Such as `float32[3, 4]`, for anything with a shape and dtype. The dtype is JAX's."""
     return f"{jax.dtypes.canonicalize_dtype(array.dtype, True)}{list(array.shape)}"
 
 

@@ -2,9 +2,9 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from types import FrameType
-from typing import Any
 
 STACK = ("jax", "jaxlib", "flax", "optax", "safetrain")
 """Libraries, wherever they are installed."""
@@ -16,7 +16,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE, _DIST = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 
 
-def is_users(namespace: Mapping[str, Any]) -> bool:
+def is_users(namespace: Mapping[str, object]) -> bool:
     """Whether a module's globals are those of the program that was started, or of no package."""
     package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
     if package in STACK:
@@ -39,3 +39,15 @@ def users_call() -> tuple[FrameType, FrameType]:
     while frame.f_back is not None and not is_users(frame.f_globals):
         frame, called = frame.f_back, frame
     return frame, called
+
+
+def users_line() -> str:
+    """The user's line that is running, such as `train.py:40`."""
+    frame = users_call()[0]
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn_at_users_line(message: str, category: type[Warning]) -> None:
+    frame = users_call()[0]
+    file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    warnings.warn_explicit(message, category, file, frame.f_lineno, module)

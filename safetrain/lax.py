@@ -10,9 +10,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from safetrain._compile import recompiles
-from safetrain._compile.eager import run_eagerly
+from safetrain._compile.eager import eagerly
+from safetrain._compile.report.recompiles import Recompiles
 from safetrain._jax.intercept import untransformed
+from safetrain._whose import users_line
 
 __all__ = ["cond", "fori_loop", "map", "scan", "switch", "while_loop"]
 
@@ -27,16 +28,15 @@ def _compiled_once(upstream: Callable[_P, _T], arguments: str, result: str) -> C
     def control_flow(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         if not untransformed():
             return upstream(*args, **kwargs)
-        made = recompiles.count.programs
-        result = run_eagerly(upstream, *args, **kwargs)
-        if recompiles.count.programs != made:
-            at_line = by_line[recompiles.users_line()[0]]
+        with eagerly() as run:
+            result = upstream(*args, **kwargs)
+        if run.compiled:
+            at_line = by_line[users_line()]
             at_line.note_compile(at_line.describe(upstream, args, kwargs))
         return result
 
     name = upstream.__name__
-    by_line: dict[str, recompiles.Recompiles]
-    by_line = collections.defaultdict(lambda: recompiles.Recompiles(f"lax.{name}"))
+    by_line = collections.defaultdict[str, Recompiles](lambda: Recompiles(f"lax.{name}"))
     control_flow.__module__ = __name__
     control_flow.__doc__ = f"""`jax.lax.{name}`, compiled once even when its functions are new.
 

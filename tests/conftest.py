@@ -15,6 +15,7 @@ import jax
 from hypothesis import HealthCheck, settings
 
 from tests.optional_nnx import HAS_NNX
+from tests.probes import STARTUP, take_subprocess_fallbacks
 
 collect_ignore = [] if HAS_NNX else ["nnx", "differential/test_nnx.py", "layers/test_nnx.py"]
 
@@ -48,12 +49,25 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="JAX sees no GPU"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _subprocesses_record_fallbacks(tmp_path_factory):
+    """Each Python that a test starts imports `startup/sitecustomize.py`, and so do its children."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
+        patch.setenv("SAFETRAIN_TEST_FALLBACKS", str(tmp_path_factory.mktemp("fallbacks")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_fallback_hides_a_fault(caplog):
-    """safetrain logs a warning when it falls back through a fault of its own."""
+    """safetrain logs a warning when it falls back through a fault of its own.
+
+    A test that expects a fallback calls `caplog.clear()`, or `take_subprocess_fallbacks()`.
+    """
     yield
     records = [r for r in caplog.get_records("call") if r.name == "safetrain"]
-    assert [r.getMessage() for r in records if r.levelno >= logging.WARNING] == []
+    fallbacks = [r.getMessage() for r in records if r.levelno >= logging.WARNING]
+    assert fallbacks + take_subprocess_fallbacks() == []
 
 
 @pytest.fixture(autouse=True, scope="module")

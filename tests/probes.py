@@ -16,6 +16,7 @@ import numpy as np
 import safetrain
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests" / "startup"
 _compiles = []
 
 
@@ -106,6 +107,8 @@ def python(*args, check=True, start=False, cwd=ROOT, **environment):
     """Run a fresh interpreter, with one CPU device."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "XLA_FLAGS": "", "PYTHONPATH": path, **environment}
+    if "PYTHONPATH" in environment:  # It takes the place of ours, which led to `STARTUP`.
+        env["PYTHONPATH"] += f"{os.pathsep}{STARTUP}"
     options = {"cwd": cwd, "env": env, "text": True}
     command = [sys.executable, *map(str, args)]
     if start:
@@ -115,3 +118,12 @@ def python(*args, check=True, start=False, cwd=ROOT, **environment):
     done = subprocess.run(command, capture_output=True, timeout=600, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def take_subprocess_fallbacks():
+    """The fallbacks that subprocesses have logged. Any that a test does not take will fail it."""
+    files = sorted(Path(os.environ["SAFETRAIN_TEST_FALLBACKS"]).glob("*.txt"))
+    messages = [file.read_text("utf-8") for file in files]
+    for file in files:
+        file.unlink()
+    return messages

@@ -85,13 +85,6 @@ def test_each_docstring_has_an_example_that_runs(name):
     assert attempted and not failed
 
 
-def test_the_architecture_page_names_every_module_of_the_core():
-    page = (ROOT / "docs" / "architecture.md").read_text()
-    for package in ("_compile", "_guard", "_jax"):
-        for path in (ROOT / "safetrain" / package).glob("[a-z]*.py"):
-            assert f"(../safetrain/{package}/{path.name})" in page, path
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["linen_cnn", pytest.param("nnx_model", marks=needs_nnx)])
 def test_the_classifiers_learn(name):

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 import safetrain
-from safetrain._install import rebinding
+from safetrain._install import state
 from tools import views
 
 _outcomes: dict[str, str] = {}
@@ -31,8 +31,8 @@ def pytest_configure() -> None:
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:
     if _IS_INSTALLED:
-        assert rebinding.rebound["jax"], "safetrain has left JAX as it is"
-        ours = {id(each.original): each.ours for each in rebinding.rebound.get("optax", ())}
+        assert state.rebound["jax"], "safetrain has left JAX as it is"
+        ours = {id(each.original): each.ours for each in state.rebound.get("optax", ())}
         for module in {item.module for item in items}:
             if module.__name__.startswith("optax."):
                 views.redirect(vars(module), ours)

@@ -11,147 +11,176 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Protocol, TypedDict, TypeVar
 
-from safetrain._compile import lines, recompiles
-from safetrain._compile.budget import USED_LATELY, Budget
-from safetrain._compile.numbers import History, Number
-from safetrain._compile.programs import Executable, Program
-from safetrain._compile.recent import Recent
+from safetrain._compile.budget import over_budget
+from safetrain._compile.numbers.literals import History, Number
+from safetrain._compile.programs import USED_LATELY, Executable, Match, Program
+from safetrain._compile.table import Table
 from safetrain._jax.settings import clear_with_jax
 from safetrain._support import check_count
 from safetrain.errors import InvalidArgumentError
 
-if TYPE_CHECKING:
-    from safetrain._compile.matching import Match
-
 _MIB = 1 << 20
-# For programs that have been used once. The least is for a fit's: to start, train and validate.
+
+# For programs that have been used once. At least 3 stay, because one `fit` runs three.
 _NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST = 8, 12 * _MIB, 3
-_PART_COUNT, _PART_BYTES = 8, 32 * _MIB  # Never compiled, so they take less than their estimate.
+_INNER_COUNT, _INNER_BYTES = 8, 32 * _MIB  # Never compiled, so they take less than their estimate.
 _HISTORY_COUNT, _HISTORY_BYTES = 4096, 16 * _MIB
 
 
-@dataclasses.dataclass
-class _Options:
-    max_programs: int = 512
-    max_bytes: int = 4096 * _MIB
-    share_numbers: bool = True
+class CacheOptions(TypedDict):
+    """The arguments of `configure_cache`."""
+
+    max_programs: int
+    max_bytes: int
+    share_numbers: bool
 
 
-class Holder:
-    """Keeps the latest programs of an owner that is no function, for as long as it lives."""
-
-    _LIMIT = 32
-
-    def __init__(self) -> None:
-        self._programs: Recent[Program] = Recent()
-        self.get = self._programs.get
-
-    def hold(self, key: Hashable, program: Program) -> None:
-        with lock:
-            self._programs.put(key, program)
-            self._programs.trim(self._LIMIT, math.inf)
-
-    def clear(self) -> None:
-        self._programs.clear()
-
-
-class _User(Protocol):
+class _Clearable(Protocol):
     def clear(self) -> None: ...
 
 
-# Reentrant, because a collection can run `evict` on a thread that holds the lock.
-lock = threading.RLock()
-options = _Options()
-programs: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
-"""By what they compute."""
-matches: "weakref.WeakValueDictionary[Hashable, Match]" = weakref.WeakValueDictionary()
-"""By the trace that each program served last, which then needs no new decision."""
-
-totals: collections.Counter[str] = collections.Counter()
-"""The `hits` and `compiles` of `cache_info`."""
-
-_compiled: Budget[Executable] = Budget()
-_kept: set[Executable] = set()
-_new: Recent[Program] = Recent()  # Those of `_kept` that have not come back.
-_parts: Recent[Program] = Recent()
-_histories: Recent[History] = Recent()
-_met: collections.OrderedDict[int, None] = collections.OrderedDict()
-_users: weakref.WeakSet[_User] = weakref.WeakSet()
+Clearable = TypeVar("Clearable", bound=_Clearable)
 
 
-def history(key: Hashable, numbers: Sequence[Number]) -> tuple[History, bool]:
-    """The history under `key`, begun with `numbers` if need be, and whether there was one."""
-    old = _histories.get(key)
-    _histories.put(key, found := old or History(numbers))
-    _histories.trim(_HISTORY_COUNT, _HISTORY_BYTES)
-    return found, old is not None
+class ProgramHolder(Table[Program]):
+    """Keeps the latest programs of an owner that is no function, such as an optimizer."""
+
+    def __init__(self) -> None:
+        super().__init__(32)
 
 
-def has_met(key: Hashable) -> bool:
-    """Whether a program with this key has lately been asked for. From now on it has."""
-    digest = hash(key)
-    was_met = _met.pop(digest, False) is None
-    _met[digest] = None
-    if len(_met) > _HISTORY_COUNT:
-        _met.popitem(last=False)
-    return was_met
+class ProgramCache:
+    """All the state of the cache. The process has one, `CACHE`.
+
+    Attributes:
+        programs: Every living program, by what it computes.
+        matches: From a structure, its numbers and its small captured values to their program. Each
+            program has one entry, for the trace that it served last.
+        hits, compiles: Those of `cache_info`.
+        saved: How many compiles upstream would have made and we did not, by their kind.
+        generation: Rises at each clear and each time the budget frees a program. It is never
+            reset, and the report compares two readings.
+    """
+
+    def __init__(self) -> None:
+        # Reentrant, because a garbage collection can call `stop_keeping` while the lock is held.
+        self.lock = threading.RLock()
+        self.options = CacheOptions(max_programs=512, max_bytes=4096 * _MIB, share_numbers=True)
+        self.programs = weakref.WeakValueDictionary[Hashable, Program]()
+        self.matches = weakref.WeakValueDictionary[Hashable, Match]()
+        self.hits = self.compiles = self.generation = 0
+        self.saved = collections.Counter[str]()
+        self._compiled = weakref.WeakKeyDictionary[Executable, None]()  # The oldest is first.
+        self._dependents = weakref.WeakSet[_Clearable]()
+        # The cache keeps programs alive through these three alone.
+        self._kept_new = Table[Program](_NEW_COUNT)
+        self._kept_reused = set[Executable]()
+        self._inner_programs = Table[Program](_INNER_COUNT)
+        # These two hold hashes, and outlive the programs.
+        self._histories = Table[History](_HISTORY_COUNT)
+        self._requested = Table[bool](_HISTORY_COUNT)
+
+    def history(self, key: Hashable, numbers: Sequence[Number]) -> tuple[History, bool]:
+        """The history under `key`, begun with `numbers` if need be, and whether there was one."""
+        old = self._histories.get(key)
+        history = self._histories.put(key, old or History(numbers))
+        if old is None:
+            self._histories.trim(_HISTORY_BYTES)
+        return history, old is not None
+
+    def note_request(self, key: Hashable) -> bool:
+        """Remember that a program with `key` was wanted, and return whether it had been before."""
+        was_requested = self._requested.get(hash(key), False)
+        self._requested.put(hash(key), True)
+        return was_requested
+
+    def admit(self, executable: Executable, is_reused: bool) -> bool:
+        """Count `executable`, which is about to run, and free what it pushes out of the budget.
+
+        Returns:
+            Whether that run will compile it.
+        """
+        clear_with_jax(clear_cache)
+        with self.lock:
+            if is_reused:
+                executable.rank = USED_LATELY
+            if executable in self._compiled:
+                return False
+            self.compiles += 1
+            self._compiled[executable] = None
+            self.enforce_budget()
+            return True
+
+    def keep(self, program: Program, is_reused: bool) -> None:
+        """Keep an admitted program for functions that are yet to be built; if reused, for long."""
+        with self.lock:
+            if program not in self._compiled:
+                return
+            if is_reused:
+                self._kept_new.discard(program)
+                self._kept_reused.add(program)
+            else:
+                self._kept_reused.discard(program)
+                self._kept_new.put(program, program)
+                self._kept_new.trim(_NEW_BYTES, _NEW_AT_LEAST)
+
+    def keep_inner(self, program: Program) -> None:
+        """Keep a program that is called inside other programs, and never compiled by itself."""
+        clear_with_jax(clear_cache)
+        self._inner_programs.put(program, program)
+        self._inner_programs.trim(min(_INNER_BYTES, self.options["max_bytes"]))
+
+    def stop_keeping(self, executable: Executable) -> None:
+        """Let `executable` go as soon as no living function uses it."""
+        with self.lock:
+            self._kept_reused.discard(executable)
+            self._kept_new.discard(executable)
+            self._inner_programs.discard(executable)
+
+    def enforce_budget(self) -> None:
+        limits = self.options["max_programs"], self.options["max_bytes"]
+        for executable in over_budget(self._compiled, *limits):
+            del self._compiled[executable]
+            self.stop_keeping(executable)
+            executable.free()
+            self.generation += 1
+
+    def also_clear(self, dependent: Clearable) -> Clearable:
+        """Have `clear` call `dependent.clear()`, for as long as `dependent` lives."""
+        with self.lock:
+            self._dependents.add(dependent)
+        return dependent
+
+    def clear(self) -> None:
+        with self.lock:
+            kept = self._kept_new, self._kept_reused, self._inner_programs, self._compiled
+            indexes = self.programs, self.matches, self._histories, self._requested
+            for table in (*self._dependents, *kept, *indexes):
+                table.clear()
+            self.hits = self.compiles = 0
+            self.generation += 1
+
+    def info(self) -> "CacheInfo":
+        with self.lock:
+            return CacheInfo(
+                size=len(self._compiled),
+                limit=self.options["max_programs"],
+                nbytes=sum(each.nbytes for each in self._compiled),
+                max_bytes=self.options["max_bytes"],
+                hits=self.hits,
+                compiles=self.compiles,
+            )
 
 
-def count(executable: Executable, came_back: bool) -> None:
-    """Note that `executable` is about to run, and free what it pushes out of the budget."""
-    clear_with_jax(clear_cache)
-    with lock:
-        if came_back:
-            executable.rank = USED_LATELY
-        if executable not in _compiled:
-            recompiles.count.programs += 1
-            totals["compiles"] += 1
-            _compiled.add(executable)
-            _trim()
-
-
-def keep(program: Program, came_back: bool) -> None:
-    """Keep `program`, which has been counted, for functions that are yet to be built."""
-    with lock:
-        if program in _compiled:
-            _kept.add(program)
-            _new.pop(program) if came_back else _new.put(program, program)
-            _kept.difference_update(_new.trim(_NEW_COUNT, _NEW_BYTES, _NEW_AT_LEAST))
-
-
-def keep_part(program: Program) -> None:
-    clear_with_jax(clear_cache)
-    _parts.put(program, program)
-    _parts.trim(_PART_COUNT, min(_PART_BYTES, options.max_bytes))
-
-
-def _trim() -> None:
-    for executable in _compiled.trim(options.max_programs, options.max_bytes):
-        evict(executable)
-        executable.free()
-        lines.note_free()
-
-
-def evict(executable: Executable | None) -> None:
-    """Let `executable` go as soon as no living function uses it."""
-    with lock:
-        _kept.discard(executable)
-        _new.pop(executable)
-        _parts.pop(executable)
-
-
-def register_user(user: _User) -> None:
-    """Have `clear_cache` call `user.clear()`."""
-    with lock:
-        _users.add(user)
+CACHE = ProgramCache()
 
 
 def clear_cache() -> None:
     """Free every program that safetrain shares. JAX's own caches are left alone.
 
-    Functions and optimizers keep working, and compile again when they are next called. Which
+    Functions and optimizers keep working: their next call is traced and compiled again. Which
     numbers have been seen to change is forgotten too. Clearing JAX's caches does all this.
 
     Examples:
@@ -163,22 +192,15 @@ def clear_cache() -> None:
         >>> safetrain.cache_info().size
         0
     """
-    with lock:
-        for table in (*_users, _kept, _new, _parts, _compiled):
-            table.clear()
-        for memory in (programs, matches, _histories, _met, totals):
-            memory.clear()
-        lines.note_free()
+    CACHE.clear()
 
 
-class _Counts(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class CacheInfo:
+    """What `cache_info` returns."""
+
     size: int
     limit: int
-
-
-class CacheInfo(_Counts):
-    """The pair of how many programs are compiled and may be. `cache_info` tells the rest."""
-
     nbytes: int
     max_bytes: int
     hits: int
@@ -195,16 +217,11 @@ def cache_info() -> CacheInfo:
         >>> import safetrain
         >>> safetrain.clear_cache()
         >>> results = [safetrain.jit(lambda x: x + 1)(n) for n in range(3)]
-        >>> safetrain.cache_info()
-        CacheInfo(size=1, limit=512)
-        >>> safetrain.cache_info().compiles, safetrain.cache_info().hits
-        (1, 2)
+        >>> info = safetrain.cache_info()
+        >>> info.size, info.limit, info.compiles, info.hits
+        (1, 512, 1, 2)
     """
-    with lock:
-        info = CacheInfo(len(_compiled), options.max_programs)
-        info.nbytes, info.max_bytes = _compiled.nbytes, options.max_bytes
-        info.hits, info.compiles = totals["hits"], totals["compiles"]
-    return info
+    return CACHE.info()
 
 
 def configure_cache(
@@ -212,7 +229,7 @@ def configure_cache(
     max_programs: int | None = None,
     max_bytes: float | None = None,
     share_numbers: bool | None = None,
-) -> dict[str, int | bool]:
+) -> CacheOptions:
     """Change the cache's options, for the whole process. Those that are not given stay as they are.
 
     Args:
@@ -236,18 +253,19 @@ def configure_cache(
     """
     if isinstance(max_bytes, float) and math.isfinite(max_bytes):  # Such as 2e9 or 0.5 * 2**30.
         max_bytes = int(max_bytes)
-    bounds = {"max_programs": max_programs, "max_bytes": max_bytes}
-    given = {name: value for name, value in bounds.items() if value is not None}
-    for name, value in given.items():
-        check_count(name, value)
+    for name, value in {"max_programs": max_programs, "max_bytes": max_bytes}.items():
+        if value is not None:
+            check_count(name, value)
     if not isinstance(share_numbers, bool | None):
         raise InvalidArgumentError(f"share_numbers must be True or False, not {share_numbers!r}.")
-    with lock:
-        before = dataclasses.asdict(options)
-        vars(options).update({name: int(value) for name, value in given.items()})
-        if share_numbers is not None:
-            options.share_numbers = share_numbers
-        if before["share_numbers"] and not options.share_numbers:
-            clear_cache()
-        _trim()
+    with CACHE.lock:
+        before = CACHE.options
+        CACHE.options = CacheOptions(
+            max_programs=int(max_programs or before["max_programs"]),
+            max_bytes=int(max_bytes or before["max_bytes"]),
+            share_numbers=before["share_numbers"] if share_numbers is None else share_numbers,
+        )
+        if before["share_numbers"] and share_numbers is False:
+            CACHE.clear()
+        CACHE.enforce_budget()
     return before

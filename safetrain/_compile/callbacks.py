@@ -7,11 +7,13 @@ import contextlib
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import ArrayLike
+
+from safetrain._types import Function, PyTree
 
 TICKET_DTYPE = np.dtype(np.uint32)
 
@@ -19,12 +21,12 @@ TICKET_DTYPE = np.dtype(np.uint32)
 class Callbacks:
     """The callbacks of one trace, each by its place among that trace's numbers."""
 
-    def __init__(self, by_place: dict[int, Callable[..., Any]]) -> None:
+    def __init__(self, by_place: dict[int, Function]) -> None:
         self.by_place = by_place
         self.ticket = np.array(next(_tickets) % 2**32, TICKET_DTYPE)
         _by_ticket[int(self.ticket)] = self
 
-    def during(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def during(self, call: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Call a program, and outlive its run, even if the function is dropped before that ends."""
         result, done = call(*args, **kwargs)
         if not done.is_ready():
@@ -34,7 +36,7 @@ class Callbacks:
                 self._live_until(done)
         return result
 
-    def _live_until(self, done: Any) -> None:
+    def _live_until(self, done: jax.Array) -> None:
         with contextlib.suppress(Exception):  # The call's results report any failure.
             done.block_until_ready()
 
@@ -45,7 +47,7 @@ class Route:
 
     place: int
 
-    def __call__(self, ticket: Any, *args: Any) -> Any:
+    def __call__(self, ticket: ArrayLike, *args: ArrayLike) -> PyTree:
         return _by_ticket[int(np.asarray(ticket))].by_place[self.place](*args)
 
 

@@ -1,40 +1,43 @@
-"""Send repeated calls of one function straight to their programs, without tracing again.
+"""Send repeated calls of one function straight to their programs, and trace the others.
 
 A `Miss` is caught here, and by the shortcuts of `nnx.jit`, which then come here.
 """
 
 import contextlib
+import dataclasses
 import gc
 import logging
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
 import jax
 
-from safetrain._compile import cache, lines, recompiles
+from safetrain._compile import policies
 from safetrain._compile.ahead_of_time import sharing_its_compile
-from safetrain._compile.budget import USED_LATELY
-from safetrain._compile.descriptions import Description
-from safetrain._compile.known import Known, Traces
+from safetrain._compile.cache import CACHE
+from safetrain._compile.call import Call, Miss, any_deleted, signature_of
+from safetrain._compile.function_state import FunctionState
+from safetrain._compile.lookup import SpecializationCache
+from safetrain._compile.programs import USED_LATELY
 from safetrain._compile.recursion import room_to_nest
-from safetrain._compile.signature import Args, Kwargs, Miss, Signature, signature_of
-from safetrain._compile.specialization import Call, Policy, Specialization, any_deleted, miss
-from safetrain._compile.staging import Staged, jit_once
-from safetrain._compile.static_fields import StaticObjects
-from safetrain._guard.guard import EscapeGuard, unguarded
+from safetrain._compile.report import lines
+from safetrain._compile.report.descriptions import Description
+from safetrain._compile.runnable import miss
+from safetrain._compile.specialization import Prepared, Specialization
+from safetrain._compile.summary import JaxFunction
+from safetrain._compile.tracing import TracedCall, jit_once
+from safetrain._compile.weak_trees import StaticObjects
+from safetrain._guard.guard import unguarded
 from safetrain._jax.edits import as_unjitted
 from safetrain._jax.jaxprs import has_unusable_donation
 from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
 from safetrain._jax.traces import is_staging
+from safetrain._types import Args, Function, Kwargs, PyTree
 from safetrain.errors import SafetrainError
-
-T = TypeVar("T")
-
-SIGNATURES = 8192
-"""How many signatures a function remembers: as many as the largest of `jax.jit`'s caches."""
 
 # What JAX raises for bad arguments. From a shared program they would name the wrong ones.
 _ARGUMENT_ERRORS = (TypeError, ValueError, OverflowError)
+
 _log = logging.getLogger("safetrain")
 
 
@@ -51,8 +54,8 @@ class CallbackError(jax.errors.JaxRuntimeError, ValueError):
 class Dispatching(Protocol):
     """What a jitted function needs of its dispatcher."""
 
-    def bind(self, fn: Call) -> Call: ...
-    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> Any: ...
+    def bind(self, fn: Function) -> Function: ...
+    def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> jax.stages.Traced: ...
     def specializations(self) -> list[Specialization]: ...
     def clear(self) -> None: ...
 
@@ -63,68 +66,55 @@ class Dispatcher:
     It does not refer to the function, which each call brings along.
 
     Args:
-        guard: For a user's function: checks each trace for tracers that escape.
-        lock: Held while a call is traced and compiled.
-        traced: Shared by the dispatchers of one function.
         weak_statics: Its static arguments must die when the user drops them, so no trace is kept
             whose derivative rules might refer to them.
     """
 
-    def __init__(
-        self,
-        policy: Policy,
-        guard: EscapeGuard | None = None,
-        *,
-        lock: contextlib.AbstractContextManager[Any] | None = None,
-        traced: Traces | None = None,
-        weak_statics: bool = False,
-        limit: int = SIGNATURES,
-    ) -> None:
-        self._policy, self._guard, self._weak_statics = policy, guard, weak_statics
-        self._recompiles = policy.recompiles
-        self._lock = lock or contextlib.nullcontext()
-        self._traced = Traces() if traced is None else traced
-        self._limit, self._known = limit, Known(limit)
-        if policy.holder is None:
-            cache.register_user(self)
+    def __init__(self, state: FunctionState, weak_statics: bool = False) -> None:
+        self._state, self._weak_statics = state, weak_statics
+        self._specializations = SpecializationCache(state.policy.max_signatures)
+        if state.holder is None:
+            CACHE.also_clear(self)
 
     def clear(self) -> None:
-        self._known = Known(self._limit)
-        self._traced.clear()
+        self._specializations = SpecializationCache(self._state.policy.max_signatures)
+        self._state.clear()
 
     def specializations(self) -> list[Specialization]:
         """From the least recently chosen to the most."""
-        return self._known.all()
+        return self._specializations.all()
 
-    def bind(self, fn: Call) -> Call:
-        """A function that calls `fn` through its programs."""
+    def bind(self, fn: Function, on_compile: Callable[[], object] | None = None) -> Function:
+        """A function that calls `fn` through its programs, and `on_compile` if it must compile."""
+        recompiles = self._state.recompiles
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
             try:
-                try:
-                    first = self._known.first
-                    result = first.call(*args, **kwargs) if kwargs else first.call(*args)
-                    first.executable.rank = USED_LATELY
-                    self._recompiles.plain_calls += 1
+                try:  # The fast path: JAX's own dispatch checks the arguments.
+                    runnable = self._specializations.first.runnable
+                    result = runnable.call(*args, **kwargs) if kwargs else runnable.call(*args)
+                    runnable.executable.rank = USED_LATELY
+                    recompiles.repeated_calls += 1
                     return result
                 except Miss:
                     pass
                 except _ARGUMENT_ERRORS:
-                    known = self.look_up(args, kwargs)
-                    if known is not None and not known.may_retry(jax.tree.leaves((args, kwargs))):
+                    failed = self.look_up(args, kwargs)
+                    if failed is not None and not failed.may_retry(jax.tree.leaves((args, kwargs))):
                         raise
-                return self._call_slowly(fn, args, kwargs)
+                return self._call_slowly(fn, args, kwargs, on_compile)
             except FloatingPointError:
-                if self._guard is not None and is_debugging_nans():
+                if self._state.guard is not None and is_debugging_nans():
                     _raise_at_the_users_line(fn, args, kwargs)
                 raise
             except RuntimeError as error:
-                known = self.look_up(args, kwargs)
-                if known is not None and known.trips_transfer_guard(error):
-                    known.use_jax(known.jitted or jit_once(fn, self._policy.options))
-                    self._remember(known, None)
-                    return known.call(*args, **kwargs)
-                if known is not None and not known.uses_jax and any_deleted(known.captured):
+                failed = self.look_up(args, kwargs)
+                if failed is not None and failed.trips_transfer_guard(error):
+                    own = failed.jax_function
+                    jitted = (own and own.jitted) or jit_once(fn, self._state.options)
+                    self._leave_to_jax(failed, jitted)
+                    return jitted(*args, **kwargs)
+                if failed is not None and not failed.uses_jax and any_deleted(failed.captured):
                     raise CapturedArrayDeletedError(
                         f"{error} The function closes over an array that has been deleted, most "
                         "likely by a step that donates it. Pass the array as an argument."
@@ -133,169 +123,173 @@ class Dispatcher:
 
         return call
 
-    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
-        """`jax.jit(fn).trace(*args, **kwargs)`, sharing its trace and compile with the calls."""
-        with self._lock, unguarded(), room_to_nest():
-            signature, leaves = self._signature(fn, args, kwargs)
-            known = self._known.get(signature)
-            holder = known and (known.retraced or known)
-            if holder is not None and holder.jitted is not None:
-                with contextlib.suppress(Miss):
-                    return sharing_its_compile(holder, holder.jitted.trace(*args, **kwargs), leaves)
-
-            def specialize(fn: Call) -> tuple[Specialization, jax.stages.Traced]:
-                staged = Staged.of(fn, args, kwargs, self._policy.options)
-                return Specialization(staged, signature, self._policy), staged.traced
-
-            new, traced = self._guarded(fn, self._recompiles.describe(fn, args, kwargs), specialize)
-            if known is None:
-                self._remember(new, None)
-            elif not new.captures_tracers:
-                known.retraced = new
-                new.choose(leaves)  # So that compiling it finds the program that has run.
-            return sharing_its_compile(new, traced, leaves)
-
     def look_up(self, args: Args, kwargs: Kwargs) -> Specialization | None:
         """The specialization that a call with these arguments goes to, if there is one yet."""
         try:
-            return self._known.get(signature_of(args, kwargs)[0])
+            return self._specializations.get(signature_of(args, kwargs)[0])
         except _ARGUMENT_ERRORS:
             return None
 
-    def _call_slowly(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
+    def _call_slowly(
+        self, fn: Function, args: Args, kwargs: Kwargs, on_compile: Callable[[], object] | None
+    ) -> PyTree:
+        """The slow path: find or make the call's specialization, and run it."""
         if jit_is_disabled():
             return fn(*args, **kwargs)
-        with self._lock, unguarded(), room_to_nest():
-            chosen, call = self._choose_and_note(fn, args, kwargs)
-            try:
-                return call(*args, **kwargs)
-            except Miss:
-                failure = None  # A custom node that does not equal itself, or another thread.
-            except _ARGUMENT_ERRORS as error:
-                is_dead = isinstance(error, jax.errors.UnexpectedTracerError)
-                if is_dead and chosen.captures_tracers and self._guard is not None:
-                    self._guard.explain(fn, error, chosen.captured)
-                if type(error) is ValueError and chosen.shares_callbacks:
-                    raise CallbackError(*error.args).with_traceback(error.__traceback__) from None
-                if not chosen.may_retry(jax.tree.leaves((args, kwargs))):
-                    raise
-                failure = repr(error)
-            finally:
-                recompiles.count.is_noted = False
-            return self._call_as_jax(fn, args, kwargs, chosen, failure)
+        with self._state.lock, unguarded(), room_to_nest():
+            call = self._call(fn, args, kwargs)
+            chosen, prepared, description = self._choose(call)
+            self._tell_the_report(call, chosen, prepared.compiles, description)
+            if prepared.compiles and on_compile is not None:
+                on_compile()
+            return self._run(call, chosen, prepared)
 
-    def _choose_and_note(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Specialization, Call]:
-        """As `_choose`, with a note for the report of what it traced or is about to compile."""
-        chosen, call, traced = self._choose(fn, args, kwargs)
-        if chosen.must_compile:
-            chosen.must_compile = False
-            described = traced or self._recompiles.describe(fn, args, kwargs)
-            self._recompiles.note_compile(described, chosen.compiled())
-            recompiles.count.is_noted = True
-        elif traced is None:
-            self._recompiles.plain_calls += 1
-        elif not is_staging():
-            lines.note_trace(chosen.name, traced, self._recompiles, self._policy.like_jax)
-        return chosen, call
+    def _call(self, fn: Function, args: Args, kwargs: Kwargs) -> Call:
+        with contextlib.suppress(*_ARGUMENT_ERRORS):
+            return Call(fn, args, kwargs, *signature_of(args, kwargs))
+        jit_once(fn, self._state.options).trace(*args, **kwargs)  # JAX's error names the argument.
+        return Call(fn, args, kwargs, *signature_of(args, kwargs))
 
-    def _choose(
-        self, fn: Call, args: Args, kwargs: Kwargs
-    ) -> tuple[Specialization, Call, Description | None]:
-        """The specialization for a call, what to call, and its description if it was traced now."""
-        signature, leaves = self._signature(fn, args, kwargs)
-        known, described = self._known.get(signature), None
-        if known is None or (call := known.choose(leaves)) is None:
-            if known and known.retraced and (call := known.retraced.choose(leaves)):
-                return known.retraced, call, None
-            self._free_dropped_models(signature)
+    def _choose(self, call: Call) -> tuple[Specialization, Prepared, Description | None]:
+        """The specialization for `call`, ready to run, and its description if it was traced now."""
+        old = self._specializations.get(call.signature)
+        if old is not None:
+            if prepared := old.prepare(call.leaves):
+                self._remember(old, call)
+                return old, prepared, None
+            if old.retraced is not None and (prepared := old.retraced.prepare(call.leaves)):
+                return old.retraced, prepared, None
+        self._free_dropped_models(call)
+        description = self._state.recompiles.describe(call.fn, call.args, call.kwargs)
+        new, prepared = self._state.trace(call.fn, description, lambda f: self._specialize(f, call))
+        if old is not None and old.program is not None:
+            # `old` still serves untransformed calls. The new trace serves those under `grad`.
+            old.retraced = None if new.captures_tracers else new
+        else:
+            if old is not None:
+                self._specializations.discard(old)
+            self._remember(new, call)
+        return new, prepared, description
 
-            def specialize(fn: Call) -> tuple[Specialization, Call]:
-                return self._specialize(signature, leaves, args, kwargs, fn)
+    def _specialize(self, fn: Function, call: Call) -> tuple[Specialization, Prepared]:
+        """Trace `fn`, which is the function of `call` inside the guard's wrapper."""
+        state, policy, objects = self._state, self._state.policy, StaticObjects(call.signature.tree)
+        hides_nodes = self._must_hide(objects)
+        traced = TracedCall.of(fn, call.args, call.kwargs, state.options, hide_nodes=hides_nodes)
+        if policy.divides_exactly:
+            traced = dataclasses.replace(traced, jaxpr=as_unjitted(traced.jaxpr))
+        new = Specialization(traced, call.signature, policy, state.holder, objects)
+        prepared = new.prepare(call.leaves) or Prepared(miss)
+        is_hit = new.program is not None and not prepared.compiles
+        if is_hit and policy.imitates_jit and has_unusable_donation(traced.jax_traced):
+            traced.jax_traced.lower()  # This is when JAX warns, and the shared program is past it.
+        # Keep JAX's function for one specialization of each program, so that new models and numbers
+        # do not pile up. The others drop theirs here, so that the guard has no trace to search.
+        program = new.program or new.inner_program
+        keeps_users_objects = hides_nodes or (new.program_omits_user_code and self._weak_statics)
+        is_for_derivatives = new.program_omits_user_code and policy.retraces_like_jax
+        is_surplus = program in state.lowerable and not is_for_derivatives
+        if not policy.imitates_jit or keeps_users_objects or is_surplus:
+            new.forget_jax_function()
+        elif program is not None:
+            state.lowerable.add(program)
+        return new, prepared
 
-            described = self._recompiles.describe(fn, args, kwargs)
-            new, call = self._guarded(fn, described, specialize)
-            if known is not None and known.program is not None:  # It only lacks the user's code.
-                known.retraced = None if new.captures_tracers else new
-                return new, call, described
-            self._known.discard(known)
-            known = new
-        self._remember(known, leaves)
-        return known, call, described
-
-    def _call_as_jax(
-        self, fn: Call, args: Args, kwargs: Kwargs, failed: Specialization, failure: str | None
-    ) -> Any:
-        """Either JAX raises its own error, with the user's names in it, or the fault was ours."""
-        jitted = jit_once(fn, self._policy.options)
-        result = jitted(*args, **kwargs)
-        if failure is not None:
+    def _run(self, call: Call, chosen: Specialization, prepared: Prepared) -> PyTree:
+        """Make the call. If our program refuses it, JAX either runs it or raises its own error."""
+        fault = None
+        try:
+            with lines.noted_already(prepared.compiles):
+                return prepared.call(*call.args, **call.kwargs)
+        except Miss:  # A custom node that does not equal itself, or another thread.
+            pass
+        except _ARGUMENT_ERRORS as error:
+            is_dead_tracer = isinstance(error, jax.errors.UnexpectedTracerError)
+            if is_dead_tracer and chosen.captures_tracers and self._state.guard is not None:
+                self._state.guard.explain(call.fn, error, chosen.captured)
+            if type(error) is ValueError and chosen.bound and chosen.bound.callbacks:
+                raise CallbackError(*error.args).with_traceback(error.__traceback__) from None
+            if not chosen.may_retry(call.leaves):
+                raise
+            fault = repr(error)
+        jitted = jit_once(call.fn, self._state.options)
+        result = jitted(*call.args, **call.kwargs)
+        if fault is not None:
             message = "%s runs unshared, because safetrain's program failed where JAX's works: %s"
-            _log.warning(message, getattr(jitted, "__name__", fn), failure)
-            failed.use_jax(jitted)
-            self._remember(failed, None)
+            _log.warning(message, getattr(jitted, "__name__", call.fn), fault)
+            self._leave_to_jax(chosen, jitted)
         return result
 
-    def _signature(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any]]:
-        with contextlib.suppress(*_ARGUMENT_ERRORS):
-            return signature_of(args, kwargs)
-        jit_once(fn, self._policy.options).trace(*args, **kwargs)  # Names the argument.
-        return signature_of(args, kwargs)
+    def _tell_the_report(
+        self, call: Call, chosen: Specialization, compiles: bool, description: Description | None
+    ) -> None:
+        recompiles, name = self._state.recompiles, chosen.summary.name
+        if compiles:
+            description = description or recompiles.describe(call.fn, call.args, call.kwargs)
+            compiled = chosen.program or chosen.unmatched
+            pattern = chosen.program.pattern if chosen.program else ()
+            recompiles.note_compile(description, name, compiled and compiled.jaxpr, pattern)
+        elif description is None:
+            recompiles.repeated_calls += 1
+        elif not is_staging():
+            lines.note_trace(name, description, recompiles, self._state.policy.imitates_jit)
 
-    def _guarded(self, fn: Call, call: Description, trace: Callable[[Call], T]) -> T:
-        trace = self._recompiles.tracing(call, trace)
-        return trace(fn) if self._guard is None else self._guard.run(fn, trace)
+    def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
+        """`jax.jit(fn).trace(*args, **kwargs)`, sharing its trace and compile with the calls."""
+        state = self._state
+        with state.lock, unguarded(), room_to_nest():
+            call = self._call(fn, args, kwargs)
+            old = self._specializations.get(call.signature)
+            latest = old and (old.retraced or old)
+            if latest and latest.jax_function and (jitted := latest.jax_function.jitted):
+                with contextlib.suppress(Miss):
+                    return sharing_its_compile(latest, jitted.trace(*args, **kwargs), call.leaves)
 
-    def _specialize(
-        self, signature: Signature, leaves: list[Any], args: Args, kwargs: Kwargs, fn: Call
-    ) -> tuple[Specialization, Call]:
-        objects, options = StaticObjects(signature.tree), self._policy.options
-        hides = self._must_hide(objects)
-        staged = Staged.of(fn, args, kwargs, options, hide_nodes=hides)
-        if self._policy.like_unjitted:
-            staged.jaxpr = as_unjitted(staged.jaxpr)
-        new = Specialization(staged, signature, self._policy, objects)
-        call = new.choose(leaves) or miss
-        is_shared = new.program is not None and not new.must_compile
-        if is_shared and self._policy.like_jax and has_unusable_donation(staged.traced):
-            staged.traced.lower()  # This is when JAX warns, and the shared program is past it.
-        # One trace is kept for each program, so that new models and numbers do not pile them up.
-        # It is dropped before the guard looks, which is cheapest when nothing is left.
-        program = new.program or new.part
-        would_pin = hides or (new.lacks_user_code and self._weak_statics)
-        is_traced = program in self._traced.programs
-        is_needed = new.lacks_user_code and self._policy.retraces_like_jax  # For its derivative.
-        if not self._policy.like_jax or would_pin or (is_traced and not is_needed):
-            new.forget_trace()
-        elif program is not None:
-            self._traced.programs.add(program)
-        return new, call
+            def specialize(fn: Function) -> tuple[Specialization, jax.stages.Traced]:
+                traced = TracedCall.of(fn, args, kwargs, state.options)
+                return Specialization(traced, call.signature, state.policy), traced.jax_traced
+
+            new, traced = state.trace(fn, state.recompiles.describe(fn, args, kwargs), specialize)
+            if old is None:
+                self._remember(new)
+            elif not new.captures_tracers:
+                old.retraced = new
+                new.prepare(call.leaves)  # So that compiling it finds the program that has run.
+            return sharing_its_compile(new, traced, call.leaves)
 
     def _must_hide(self, objects: StaticObjects) -> bool:
-        """Whether to keep these from JAX, at the price of another trace if the call is lowered.
+        """Whether to keep the arguments' static fields from JAX, whose caches would hold them.
 
-        JAX may keep those of a function's first call, if they are light.
+        The price is another trace if the call is lowered. So JAX may keep the static fields of a
+        function's first call, if they are light.
         """
-        if any(name.endswith("_shardings") for name in self._policy.options):
+        state = self._state
+        if any(name.endswith("_shardings") for name in state.options):
             return False  # Shardings are matched against the nodes themselves.
-        if self._policy.hides_nodes or not objects.ids:
-            return self._policy.hides_nodes
-        if objects.is_heavy or not self._policy.like_jax:
+        if state.hides_nodes or not objects.ids:
+            return state.hides_nodes
+        if objects.is_heavy or not state.policy.imitates_jit:
             return True
-        return any(each.trees.objects.ids != objects.ids for each in self._known.all())
+        return any(x.summary.trees.objects.ids != objects.ids for x in self.specializations())
 
-    def _free_dropped_models(self, signature: Signature) -> None:
+    def _free_dropped_models(self, call: Call) -> None:
         """Device memory does not prompt the collector, so a sweep could fill it before that ran."""
-        heavy = [each.trees.objects for each in self._known.all() if each.trees.objects.is_heavy]
-        if heavy and gc.isenabled() and not heavy[-1].ids <= StaticObjects(signature.tree).ids:
+        earlier = (each.summary.trees.objects for each in self.specializations())
+        heavy = [objects for objects in earlier if objects.is_heavy]
+        if heavy and gc.isenabled() and not heavy[-1].ids <= StaticObjects(call.signature.tree).ids:
             gc.collect()
 
-    def _remember(self, chosen: Specialization, leaves: list[Any] | None) -> None:
+    def _leave_to_jax(self, failed: Specialization, jitted: jax.stages.Wrapped) -> None:
+        failed.use_jax(JaxFunction(jitted, jitted))
+        self._remember(failed)
+
+    def _remember(self, chosen: Specialization, call: Call | None = None) -> None:
         if not chosen.captures_tracers:
-            self._known.add(chosen, leaves)
-            self._traced.add(chosen)
+            self._specializations.add(chosen, None if call is None else call.leaves)
+            self._state.note_use(chosen)
 
 
-def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:
+def _raise_at_the_users_line(fn: Function, args: Args, kwargs: Kwargs) -> None:
     """Look for a NaN as `jax.jit` does: by running the user's Python, which no program holds."""
     if not any_deleted(jax.tree.leaves((args, kwargs))):
         try:
@@ -304,9 +298,10 @@ def _raise_at_the_users_line(fn: Call, args: Args, kwargs: Kwargs) -> None:
             raise error from None
 
 
-def run_traced(fn: Call, *args: Any) -> Any:
+def run_traced(fn: Function, *args: PyTree) -> PyTree:
     """Trace `fn(*args)` anew, and run it by the cache's program or by one that goes afterwards."""
     signature, leaves = signature_of(args, {})
-    once = Specialization(Staged.of(fn, args), signature, Policy())
-    call = once.choose(leaves) or miss
-    return call(*args) if once.call_on_leaves is None else once.call_on_leaves(*leaves)
+    once = Specialization(TracedCall.of(fn, args), signature, policies.STEP)
+    prepared = once.prepare(leaves) or Prepared(miss)
+    on_leaves = once.runnable.call_on_leaves
+    return prepared.call(*args) if on_leaves is None else on_leaves(*leaves)

@@ -11,19 +11,19 @@ import logging
 import types
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from safetrain._compile.keys import Identity, Key, array_key, is_plain, plain_key
-from safetrain._compile.numbers import CALLBACK, Number, number_of
+from safetrain._compile.numbers.literals import CALLBACK, Number, number_of
+from safetrain._heap import walk
 from safetrain._jax import jaxprs, rules
-from safetrain._jax.jaxprs import AnyJaxpr
+from safetrain._jax.jaxprs import AnyJaxpr, J
 from safetrain._jax.operands import takes_operands
-
-J = TypeVar("J", bound=AnyJaxpr)
+from safetrain._types import Function
 
 _SMALL_TABLE_BYTES = 4096
 _COMPARED_BY_JAX = (
@@ -74,11 +74,11 @@ class Fingerprint:
                 places[variable] = len(places)
             return tuple([variable.aval for variable in variables])
 
-        def use(atoms: Iterable[Any]) -> Hashable:
-            return tuple([self._literal(a) if type(a) is Literal else places[a] for a in atoms])
+        def use(atoms: Iterable[Var | Literal]) -> Hashable:
+            return tuple([self._literal(a) if isinstance(a, Literal) else places[a] for a in atoms])
 
         # A JAX array cannot change, so the identity of the jaxpr that holds it is enough.
-        parts: list[Any] = [self._array(x) for x in consts if not isinstance(x, jax.Array)]
+        parts: list[object] = [self._array(x) for x in consts if not isinstance(x, jax.Array)]
         parts.append(define([*body.constvars, *body.invars]))
         inner: dict[int, Fingerprint] = {}
         for eqn in body.eqns:
@@ -95,11 +95,15 @@ class Fingerprint:
         """Whether it holds Python that `key` leaves out."""
         return self.has_user_rules or self.has_callbacks
 
+    def callbacks(self) -> dict[int, Function]:
+        """Each callback, by its place among `numbers`."""
+        return {i: self.values[i] for i, number in enumerate(self.numbers) if number == CALLBACK}
+
     def is_current(self) -> bool:
         """Whether no NumPy array has changed since this was taken."""
         return all(array_key(array) == key for array, key in self.numpy_arrays.values())
 
-    def _array(self, value: Any) -> Hashable:
+    def _array(self, value: object) -> Hashable:
         key = array_key(value)
         if isinstance(value, np.ndarray):
             self.numpy_arrays[id(value)] = value, key
@@ -128,7 +132,7 @@ class Fingerprint:
                 self.has_user_rules, rule = True, "a user's rule"
         return rule, *[(name, self._value(params[name], eqn, inner)) for name in sorted(params)]
 
-    def _value(self, value: Any, eqn: JaxprEqn, inner: dict[int, "Fingerprint"]) -> Hashable:
+    def _value(self, value: object, eqn: JaxprEqn, inner: dict[int, "Fingerprint"]) -> Hashable:
         if is_plain(value):
             return plain_key(value)
         if isinstance(value, jaxprs.JAXPR_TYPES):
@@ -143,7 +147,7 @@ class Fingerprint:
             return value
         try:
             return rules.code_key(value)
-        except rules.NotJaxs:
+        except rules.UntrustedRule:
             raise _Incomparable(f"a {type(value).__name__}") from None
 
     def _inner(self, jaxpr: AnyJaxpr, eqn: JaxprEqn, met: dict[int, "Fingerprint"]) -> Hashable:
@@ -170,26 +174,24 @@ class Fingerprint:
 
 def _is_jax_data(value: object) -> bool:
     """Whether `value` is made of JAX's objects and plain data, with no function hidden inside."""
-    pending, seen = [value], set()
-    while pending:
-        item = pending.pop()
-        is_leaf = is_plain(item) or isinstance(item, (type, *_COMPARED_BY_JAX))
-        if is_leaf or id(item) in seen:
-            continue
-        seen.add(id(item))
+
+    def is_leaf(item: object) -> bool:
+        return is_plain(item) or isinstance(item, (type, *_COMPARED_BY_JAX))
+
+    def is_allowed(item: object) -> bool:
         is_container = type(item) in (tuple, list, dict, frozenset, types.MappingProxyType)
-        is_jaxs = type(item).__module__.startswith(("jax.", "jaxlib."))
-        if not (is_container or is_jaxs):
-            return False
-        pending += gc.get_referents(item)
-    return True
+        return (
+            is_leaf(item) or is_container or type(item).__module__.startswith(("jax.", "jaxlib."))
+        )
+
+    return all(map(is_allowed, walk([value], lambda x: () if is_leaf(x) else gc.get_referents(x))))
 
 
 _inner_fingerprints: weakref.WeakKeyDictionary[AnyJaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
 def inner_fingerprint(jaxpr: AnyJaxpr) -> Fingerprint:
-    """Of a jaxpr that is part of one with a fingerprint."""
+    """The fingerprint of a jaxpr inside a comparable jaxpr, such as a loop's body. It is cached."""
     found = _inner_fingerprints.get(jaxpr)
     if found is None or not found.is_current():
         found = _inner_fingerprints[jaxpr] = Fingerprint(jaxpr)
@@ -247,11 +249,11 @@ def copy_for_cache(jaxpr: J, copies: dict[int, AnyJaxpr] | None = None) -> J:
             copies[id(inner)] = copy_for_cache(inner, copies) if must_copy else inner
         return copies[id(inner)]
 
-    def copy_array(value: Any) -> Any:
+    def copy_array(value: object) -> object:
         return value.copy() if isinstance(value, np.ndarray) else value
 
-    def copy_atom(atom: Any) -> Any:
-        return Literal(copy_array(atom.val), atom.aval) if type(atom) is Literal else atom
+    def copy_atom(atom: Var | Literal) -> Var | Literal:
+        return Literal(copy_array(atom.val), atom.aval) if isinstance(atom, Literal) else atom
 
     body, consts = jaxprs.open_jaxpr(jaxpr)
     eqns = []

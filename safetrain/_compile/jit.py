@@ -4,7 +4,7 @@ import functools
 import inspect
 import pkgutil
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -20,13 +20,15 @@ from typing import (
 
 import jax
 
+from safetrain._compile import policies
 from safetrain._compile.dispatch import Dispatcher, Dispatching
-from safetrain._compile.recompiles import Recompiles
-from safetrain._compile.specialization import Policy
+from safetrain._compile.function_state import FunctionState
+from safetrain._compile.report.recompiles import Recompiles
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
 from safetrain._guard.wrapping import named_like
 from safetrain._jax import originals
+from safetrain._types import Function, Kwargs, PyTree
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -37,20 +39,20 @@ _JAX_PARAMETERS = inspect.signature(originals.jit).parameters
 _NOT_GIVEN: Any = object()
 
 
-class Options(TypedDict, total=False):
+class JitOptions(TypedDict, total=False):
     """The options of `jax.jit`."""
 
-    in_shardings: Any
-    out_shardings: Any
+    in_shardings: PyTree
+    out_shardings: PyTree
     static_argnums: int | Iterable[int] | None
     static_argnames: str | Iterable[str] | None
     donate_argnums: int | Iterable[int] | None
     donate_argnames: str | Iterable[str] | None
     keep_unused: bool
-    device: Any
+    device: jax.Device | None
     backend: str | None
     inline: Any
-    compiler_options: dict[str, Any] | None
+    compiler_options: Mapping[str, object] | None
 
 
 class Jitted(Generic[P, R_co]):
@@ -64,7 +66,7 @@ class Jitted(Generic[P, R_co]):
     __qualname__: str
     __wrapped__: Callable[P, R_co]
 
-    def __init__(self, fun: Callable[P, R_co], options: dict[str, Any]) -> None:
+    def __init__(self, fun: Callable[P, R_co], options: Kwargs) -> None:
         self._fun = fun
         self._dispatcher, named = self._set_up(fun, options)
         setattr(self, "__call__", self._bound(fun))  # noqa: B010
@@ -72,7 +74,7 @@ class Jitted(Generic[P, R_co]):
         functools.update_wrapper(self, fun)
         attributes = vars(self)
 
-        def arguments() -> tuple[Callable[P, R_co], dict[str, Any], dict[str, Any]]:
+        def arguments() -> tuple[Callable[P, R_co], Kwargs, Kwargs]:
             return fun, options, attributes
 
         # `pickle` stores a function by name, and the name of `fun` now leads to us. So our state
@@ -81,32 +83,33 @@ class Jitted(Generic[P, R_co]):
         arguments.__qualname__ = f"{self.__qualname__}._arguments"
         self._arguments = arguments
 
-    def _set_up(self, fun: Callable[P, R_co], options: dict[str, Any]) -> tuple[Dispatching, Any]:
+    def _set_up(self, fun: Callable[P, R_co], options: Kwargs) -> tuple[Dispatching, Function]:
         """The dispatcher, and JAX's function, whose names we take."""
-        named: Any = jaxs_own(fun, options)  # Refuses bad options now, in JAX's words.
+        named = upstream_jit(fun, options)  # Refuses bad options now, in JAX's words.
         kind = StaticDispatcher if has_statics(options) else Dispatcher
-        return kind(*self._policy_and_guard(options, named.__qualname__)), named
+        return kind(self._function_state(options, named.__qualname__)), named
 
-    def _bound(self, fun: Callable[P, R_co]) -> Callable[..., Any]:
+    def _bound(self, fun: Callable[P, R_co]) -> Function:
         return self._dispatcher.bind(fun)
 
-    def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
-        policy = Policy(options, like_jax=True, recompiles=Recompiles(name), saves="jit")
-        return policy, EscapeGuard()
+    def _function_state(self, options: Kwargs, name: str) -> FunctionState:
+        return FunctionState(
+            policies.JIT, options, guard=EscapeGuard(), recompiles=Recompiles(name)
+        )
 
     if TYPE_CHECKING:
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, /, *args: object, **kwargs: object) -> jax.stages.Traced:
         """Trace the function for these arguments, which may be `jax.ShapeDtypeStruct`s."""
         return self._dispatcher.trace(self._fun, args, kwargs)
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """Short for `trace(*args, **kwargs).lower()`."""
         return self.trace(*args, **kwargs).lower()
 
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: object, **kwargs: object) -> PyTree:
         """The shapes and dtypes of the result."""
         return self.trace(*args, **kwargs).out_info
 
@@ -123,7 +126,7 @@ class Jitted(Generic[P, R_co]):
     def __get__(
         self: "Jitted[Concatenate[Any, Rest], R]", instance: object, owner: type | None = None
     ) -> "Jitted[Rest, R]": ...
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
@@ -132,15 +135,17 @@ class Jitted(Generic[P, R_co]):
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         if self.__module__ != "__main__" and self._is_importable():
             return self.__qualname__
         return object.__new__, (type(self),), self._arguments
 
-    def __setstate__(self, arguments: Callable[[], Any]) -> None:
+    def __setstate__(
+        self, arguments: Callable[[], tuple[Callable[P, R_co], Kwargs, Kwargs]]
+    ) -> None:
         fun, options, attributes = arguments()
         Jitted.__init__(self, fun, options)
         vars(self).update(attributes)
@@ -153,10 +158,10 @@ class Jitted(Generic[P, R_co]):
 
 
 @overload
-def jit(fun: Callable[P, R], /, **options: Unpack[Options]) -> Jitted[P, R]: ...
+def jit(fun: Callable[P, R], /, **options: Unpack[JitOptions]) -> Jitted[P, R]: ...
 @overload
-def jit(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
+def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(fun: Function = _NOT_GIVEN, /, **options: object) -> object:
     """`jax.jit`, compiling once per program and rejecting tracer escape.
 
     A new function is traced, and if it computes what an earlier one did it reuses that program,
@@ -188,7 +193,7 @@ def jit(fun: Callable[..., Any] = _NOT_GIVEN, /, **options: Any) -> Any:
 vars(jit)["__signature__"] = inspect.signature(originals.jit)
 
 
-def jaxs_own(fun: Callable[..., Any], options: dict[str, Any]) -> Any:
+def upstream_jit(fun: Function, options: Kwargs) -> Function:
     """`jax.jit(fun, **options)`, also for a callable that cannot be weakly referenced.
 
     jaxlib crashes the interpreter when it is given one of those for the second time.
@@ -198,12 +203,12 @@ def jaxs_own(fun: Callable[..., Any], options: dict[str, Any]) -> Any:
     return originals.jit(fun, **options)
 
 
-def given_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that are not at their defaults, in a form that can be kept."""
+def given_options(options: Kwargs) -> Kwargs:
+    """The options that are not at their defaults, in a form that can be kept."""
     return {name: _tidy(name, value) for name, value in options.items() if _is_given(name, value)}
 
 
-def has_statics(options: dict[str, Any]) -> bool:
+def has_statics(options: Kwargs) -> bool:
     return any(name.startswith("static_") for name in options)
 
 
@@ -213,7 +218,7 @@ def _is_given(name: str, value: object) -> bool:
     return name not in _JAX_PARAMETERS or value is not _JAX_PARAMETERS[name].default
 
 
-def _tidy(name: str, value: Any) -> Any:
+def _tidy(name: str, value: Any) -> object:
     """An option that can be read again for each signature, and that the caller cannot change."""
     if name.endswith(("_argnums", "_argnames")):
         is_one = isinstance(value, str) or not isinstance(value, Iterable) or _is_scalar(value)

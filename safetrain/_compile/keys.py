@@ -26,9 +26,9 @@ def is_plain(value: object) -> bool:
     return isinstance(value, _PLAIN) and not callable(value)
 
 
-def plain_key(value: Any) -> Hashable:
+def plain_key(value: object) -> Hashable:
     """A key that tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`, and equates NaNs."""
-    kind: Any = type(value)
+    kind: type = type(value)
     if kind in _EXACT or isinstance(value, enum.Enum):
         return kind, value
     if isinstance(value, np.generic):
@@ -36,7 +36,7 @@ def plain_key(value: Any) -> Hashable:
     return kind, repr(value) if isinstance(value, float | complex) else value
 
 
-def array_key(array: Any) -> Hashable:
+def array_key(array: object) -> Hashable:
     """The type and present contents of a concrete array or number."""
     aval = None
     if isinstance(array, jax.Array):
@@ -59,9 +59,9 @@ def is_readable(array: object) -> bool:
     return is_concrete and not array.is_deleted() and array.is_fully_addressable
 
 
-def compared_fields(value: Any) -> list[Any] | None:
+def compared_fields(value: object) -> list[object] | None:
     """The fields that `==` compares, if `dataclasses` wrote it: its code comes from no file."""
-    kind: Any = type(value)
+    kind = type(value)
     code = getattr(kind.__eq__, "__code__", None)
     if not dataclasses.is_dataclass(kind) or code is None or code.co_filename != "<string>":
         return None
@@ -73,8 +73,8 @@ class Key:
 
     __slots__ = ("_hash", "parts")
 
-    def __init__(self, *parts: Any) -> None:
-        self.parts = parts
+    def __init__(self, *parts: object) -> None:
+        self.parts: tuple[Any, ...] = parts
         self._hash = hash(parts)
 
     def __hash__(self) -> int:

@@ -2,19 +2,22 @@
 
 import types
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from safetrain._compile.budget import USED_ONCE
+from safetrain._compile.call import Miss, Signature, settings, signature_of
 from safetrain._compile.convention import Convention
-from safetrain._compile.lifting import Lifted
-from safetrain._compile.sharing import AS_TRACED, Constants, Sharing
-from safetrain._compile.signature import Miss, Signature, settings, signature_of
+from safetrain._compile.numbers.lifting import Lifted
+from safetrain._compile.numbers.sharing import AS_TRACED, Constants, Sharing
 from safetrain._jax import originals
 from safetrain._jax.jaxprs import AnyJaxpr, all_equations
+from safetrain._types import Function, PyTree
+
+USED_ONCE, USED_AGAIN, USED_LATELY = range(3)
+"""The ranks of an executable. The budget frees the lowest first."""
 
 # XLA does not tell what an executable takes on the host. These fit the growth of RSS on the CPU,
 # for updates and gradients of 27 to 3,753 equations, to within a third.
@@ -22,10 +25,8 @@ _BYTES_AT_LEAST, _BYTES_AN_EQUATION = 3 << 18, 1 << 13
 
 
 class Caller(Protocol):
-    """Holds a way to call an executable."""
-
-    def let_go(self) -> None:
-        """Stop holding it, so that it is freed."""
+    def release_executable(self) -> None:
+        """Drop every function that keeps the executable alive."""
 
 
 class Executable:
@@ -33,7 +34,8 @@ class Executable:
 
     Attributes:
         nbytes: An estimate of the memory that it takes.
-        rank: How the budget values it.
+        rank: Each repeated call sets this to `USED_LATELY`, which is cheap enough for every call.
+        callers: The specializations that have run it.
     """
 
     def __init__(self, jaxpr: "AnyJaxpr | None" = None) -> None:
@@ -44,21 +46,24 @@ class Executable:
 
     def free(self) -> None:
         for caller in list(self.callers):
-            caller.let_go()
+            caller.release_executable()
 
 
 class Program(Executable):
     """One jaxpr behind one `jax.jit`, which raises `Miss` for any signature but the jaxpr's.
 
-    JAX's own dispatch does the checking: only a signature that is new to it reaches `run`. A
-    repeated call therefore costs us nothing.
+    JAX's own dispatch does the checking: only a signature that is new to JAX reaches our `run`. A
+    repeated call therefore costs us nothing. XLA compiles the program in its first call.
 
     Args:
         constants: Has the values of the captured arrays that `sharing` embeds.
 
     Attributes:
-        jaxpr: With the literals of the trace that it was made from.
-        pattern: Which of those it takes from arguments. Empty for a program that is not shared.
+        jaxpr: With the literals of the trace that the program was made from. What runs is a
+            rewritten copy, which takes some of them as arguments.
+        pattern: Which of those literals it takes from arguments. Empty if it is not shared.
+        last_match: Keeps alive the cache's weak entry that leads to this program.
+        watchers: Weak references that have the cache drop the program once nothing can ask for it.
     """
 
     def __init__(
@@ -77,7 +82,7 @@ class Program(Executable):
         lifted = self._lifted = Lifted(jaxpr, sharing, embedded)
         self._convention = convention.extended(lifted.num_arguments, lifted.has_callbacks)
         self.jitted = self._jit()
-        self.last_match: object = None  # Keeps the entry of `cache.matches` that leads here.
+        self.last_match: Match | None = None
         self.watchers: list[weakref.ref[Jaxpr]] = []
 
     def free(self) -> None:
@@ -89,11 +94,35 @@ class Program(Executable):
         expected, lifted, convention = self._expected, self._lifted, self._convention
         first = convention.num_captured
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            signature, leaves = signature_of(args[first:], kwargs)
+        # JAX fails on a keyword that has the name of a positional parameter, and users pass `args`.
+        def run(*program_args: PyTree, **kwargs: PyTree) -> PyTree:
+            signature, leaves = signature_of(program_args[first:], kwargs)
             if signature != expected:
                 raise Miss
-            return convention.out_tree.unflatten(lifted(*args[:first], *leaves))
+            return convention.out_tree.unflatten(lifted(*program_args[:first], *leaves))
 
         run.__name__ = run.__qualname__ = self.name
         return originals.jit(run, **convention.options)
+
+
+class Match:
+    """The decision that a program serves a trace with one set of numbers.
+
+    Attributes:
+        calls_left: If arguments make the program slower than literals would, how many more calls
+            can be made before that has cost a noticeable part of the compile that it saved.
+    """
+
+    def __init__(self, program: Program, calls_left: int | None) -> None:
+        self.program, self.calls_left = weakref.ref(program), calls_left
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.calls_left is not None and self.calls_left <= 0
+
+    def counting(self, run: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        """Make one of the calls that are left, or raise `Miss`."""
+        if self.calls_left is None or self.calls_left <= 0:
+            raise Miss
+        self.calls_left -= 1
+        return run(*args, **kwargs)

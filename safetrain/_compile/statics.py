@@ -9,21 +9,23 @@ from typing import Any
 
 import jax
 
-from safetrain._compile.dispatch import SIGNATURES, Dispatcher, Dispatching
+from safetrain._compile.cache import CACHE
+from safetrain._compile.dispatch import Dispatcher, Dispatching
+from safetrain._compile.function_state import FunctionState
 from safetrain._compile.keys import Identity, Key, compared_fields, is_plain
-from safetrain._compile.known import Traces
-from safetrain._compile.signature import Args, Kwargs
-from safetrain._compile.specialization import Call, Policy, Specialization
+from safetrain._compile.specialization import Specialization
 from safetrain._compile.table import Table
-from safetrain._guard.guard import EscapeGuard
-from safetrain._guard.holders import Arguments
+from safetrain._guard.holders import NamedValues
 from safetrain._guard.wrapping import named_like
 from safetrain._jax import originals
 from safetrain._jax.settings import jit_is_disabled
+from safetrain._types import Args, Function, Kwargs, PyTree
 from safetrain.errors import InvalidArgumentError
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-Place = int | str
+
+Parameter = int | str
+"""The position of an argument, or its keyword."""
 
 
 class StaticDispatcher:
@@ -33,26 +35,27 @@ class StaticDispatcher:
     sees the user's objects.
 
     Args:
-        kind: Makes each dispatcher, from the arguments that `Dispatcher` takes.
+        new_dispatcher: Takes the arguments that `Dispatcher` takes.
     """
 
     def __init__(
-        self, policy: Policy, guard: EscapeGuard, kind: Callable[..., Dispatching] = Dispatcher
+        self,
+        state: FunctionState,
+        new_dispatcher: Callable[[FunctionState, bool], Dispatching] = Dispatcher,
     ) -> None:
-        self._policy, self._guard, self._kind = policy, guard, kind
-        self._table: Table[Dispatching] = Table(SIGNATURES)
-        self._traced = Traces()
-        self._places: dict[Hashable, list[Place]] = {}
+        self._state, self._new_dispatcher = state, new_dispatcher
+        self._table = CACHE.also_clear(Table[Dispatching](state.policy.max_signatures))
+        self._static_parameters: dict[Hashable, list[Parameter]] = {}  # By the form of a call.
 
     def clear(self) -> None:
         self._table.clear()
-        self._traced.clear()
+        self._state.clear()
 
     def specializations(self) -> list[Specialization]:
         return [each for one in self._table.values() for each in one.specializations()]
 
-    def bind(self, fn: Call) -> Call:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def bind(self, fn: Function) -> Function:
+        def call(*args: object, **kwargs: object) -> PyTree:
             if jit_is_disabled():
                 return fn(*args, **kwargs)
             dispatcher, closed, dynamic = self._split(fn, args, kwargs)
@@ -60,28 +63,33 @@ class StaticDispatcher:
 
         return call
 
-    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
+    def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
         dispatcher, closed, dynamic = self._split(fn, args, kwargs)
         return dispatcher.trace(closed, tuple(dynamic), kwargs)
 
-    def _split(self, fn: Call, args: Args, kwargs: Kwargs) -> tuple[Dispatching, Call, list[Any]]:
-        """The dispatcher, `fn` with its static arguments, and `args`. It changes `kwargs`."""
+    def _split(
+        self, fn: Function, args: Args, kwargs: Kwargs
+    ) -> tuple[Dispatching, Function, list[object]]:
+        """The dispatcher, `fn` with its static arguments, and `args` with None in their places.
+
+        The static arguments in `kwargs` become None too.
+        """
         form = len(args), *kwargs
-        places = self._places.get(form)
-        if places is None:
-            places = self._places[form] = self._ask_jax(fn, args, kwargs)
+        parameters = self._static_parameters.get(form)
+        if parameters is None:
+            parameters = self._static_parameters[form] = self._ask_jax(fn, args, kwargs)
         dynamic, statics = list(args), {}
-        for place in places:
-            holder: Any = kwargs if type(place) is str else dynamic
-            statics[place], holder[place] = holder[place], None
-        owners: list[Any] = []
-        key: tuple[Any, ...] = form
+        for parameter in parameters:
+            holder: Any = kwargs if type(parameter) is str else dynamic
+            statics[parameter], holder[parameter] = holder[parameter], None
+        owners: list[object] = []
+        key: tuple[object, ...] = form
         try:
             for value in statics.values():
                 if type(value) in _ATOMS:
                     key += type(value), value
                 else:
-                    key += (_key(value, owners, self._policy.retraces_like_jax),)
+                    key += (_key(value, owners, self._state.policy.retraces_like_jax),)
         except TypeError as error:
             raise InvalidArgumentError(
                 f"Non-hashable static arguments are not supported: {_names(fn, statics)} must be "
@@ -95,25 +103,25 @@ class StaticDispatcher:
                 f"{_names(fn, statics)} raised {error!r}. Make its __eq__ return a bool."
             ) from error
         if dispatcher is None:
-            dispatcher = self._kind(
-                self._policy, self._guard, traced=self._traced, weak_statics=bool(owners)
-            )
-            self._table.add(key, dispatcher, owners)
+            dispatcher = self._new_dispatcher(self._state, bool(owners))
+            self._table.put(key, dispatcher, owners)
         return dispatcher, _WithStatics(fn, statics), dynamic
 
-    def _ask_jax(self, fn: Call, args: Args, kwargs: Kwargs) -> list[Place]:
+    def _ask_jax(self, fn: Function, args: Args, kwargs: Kwargs) -> list[Parameter]:
         """Which arguments are static. JAX's versions differ over names and negative numbers."""
-        places: list[Place] = []
+        parameters: list[Parameter] = []
 
         @named_like(fn)
-        def probe(*args: Any, **kwargs: Any) -> None:
-            given: list[tuple[Place, Any]] = [*enumerate(args), *sorted(kwargs.items())]
-            places.extend(place for place, x in given if not isinstance(x, jax.core.Tracer))
+        def probe(*args: object, **kwargs: object) -> None:
+            given: list[tuple[Parameter, object]] = [*enumerate(args), *sorted(kwargs.items())]
+            parameters.extend(
+                parameter for parameter, x in given if not isinstance(x, jax.core.Tracer)
+            )
 
-        options = {k: v for k, v in self._policy.options.items() if k.startswith("static_")}
+        options = {k: v for k, v in self._state.options.items() if k.startswith("static_")}
         with jax.explain_cache_misses(False):  # This is no trace of the user's function.
             originals.jit(probe, **options).trace(*[0] * len(args), **dict.fromkeys(kwargs, 0))
-        return places
+        return parameters
 
 
 class _WithStatics:
@@ -121,38 +129,38 @@ class _WithStatics:
 
     __slots__ = ("__wrapped__", "_statics")
 
-    def __init__(self, fn: Call, statics: dict[Place, Any]) -> None:
+    def __init__(self, fn: Function, statics: dict[Parameter, object]) -> None:
         self.__wrapped__, self._statics = fn, statics
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
         statics = self._statics
         args = tuple(statics.get(i, arg) for i, arg in enumerate(args))
         return self.__wrapped__(*args, **{k: statics.get(k, arg) for k, arg in kwargs.items()})
 
     @property
-    def static_arguments(self) -> Arguments:
-        """Where the guard looks first."""
-        return Arguments(_by_name(self.__wrapped__, self._statics))
+    def static_arguments(self) -> NamedValues:
+        """For the guard and the report, which look for this attribute on a traced function."""
+        return NamedValues(_by_name(self.__wrapped__, self._statics))
 
 
-def _by_name(fn: Call, statics: dict[Place, Any]) -> dict[str, Any]:
-    names: dict[Place, str] = {}
+def _by_name(fn: Function, statics: dict[Parameter, object]) -> dict[str, object]:
+    names: dict[Parameter, str] = {}
     with contextlib.suppress(TypeError, ValueError):  # A builtin without a signature.
         names.update(enumerate(inspect.signature(fn).parameters))
-    return {names.get(place, str(place)): value for place, value in statics.items()}
+    return {names.get(key, str(key)): value for key, value in statics.items()}
 
 
-def _names(fn: Call, statics: dict[Place, Any]) -> str:
+def _names(fn: Function, statics: dict[Parameter, object]) -> str:
     return " and ".join(f"`{name}`" for name in _by_name(fn, statics))
 
 
-def _key(value: Any, owners: list[Any], keeps_equals: bool) -> Hashable:
+def _key(value: object, owners: list[object], keeps_equals: bool) -> Hashable:
     """The key of `value`. Appends to `owners` each object whose death ends the key's use.
 
     Args:
         keeps_equals: Keep any object with an `==` of its own, so that an equal one finds its trace.
     """
-    kind: Any = type(value)
+    kind: type = type(value)
     if kind in _ATOMS:
         return kind, value
     # The hash is taken on every call, as JAX takes it: a mutable object may have changed it.
@@ -175,9 +183,9 @@ def _key(value: Any, owners: list[Any], keeps_equals: bool) -> Hashable:
     return kind, digest, weakref.ref(value)
 
 
-def _parts_key(value: Any, owners: list[Any], keeps_equals: bool) -> Hashable | None:
+def _parts_key(value: Any, owners: list[object], keeps_equals: bool) -> Hashable | None:
     """Take a container apart, so that an equal one built for each call still hits."""
-    kind: Any = type(value)
+    kind = type(value)
     if kind.__eq__ is tuple.__eq__:
         return tuple([_key(item, owners, keeps_equals) for item in value])
     if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:

@@ -11,17 +11,19 @@ import contextlib
 import functools
 import gc
 import inspect
-import re
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
+from jax.core import Trace, Tracer
 
 from safetrain._guard.holders import Reach, find_holder
 from safetrain._guard.wrapping import named_like
+from safetrain._jax.errors import line_that_made_the_tracer
 from safetrain._jax.traces import current_trace, lineage, may_be_dead, trace_of
+from safetrain._types import Function
 from safetrain._whose import PACKAGE
 from safetrain.errors import TracerEscapeError
 
@@ -32,7 +34,7 @@ T = TypeVar("T")
 _guarded = jax.make_user_context(False)
 
 
-def unguarded() -> contextlib.AbstractContextManager[Any]:
+def unguarded() -> contextlib.AbstractContextManager[object]:
     """Hide an enclosing guard from JAX's caches, for a function that has a guard of its own."""
     return _guarded(False)
 
@@ -48,21 +50,21 @@ class Watch:
     """Follows the traces of one function.
 
     Args:
-        around: Makes a context for it to run in.
+        around: Makes a context for the function to run in.
 
     Attributes:
-        function: To be traced in its place.
+        function: To be traced in place of `fn`.
     """
 
     def __init__(
         self,
-        fn: Callable[..., Any],
-        around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        fn: Function,
+        around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        traces = self._traces = list[Callable[[], Any]]()
+        traces = self._traces = list[weakref.ref[Trace]]()
 
         @named_like(fn)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: object, **kwargs: object) -> object:
             traces.append(weakref.ref(current_trace()))
             with around():
                 return fn(*args, **kwargs)
@@ -70,15 +72,15 @@ class Watch:
         self.function, self._promotions = watched, promotions()
 
     def may_have_survivors(self) -> bool:
-        """Without a collection or a walk over the heap. If not, it has none."""
+        """A cheap test, without a collection or a walk over the heap. False is certain."""
         return any(ref() is not None for ref in self._traces)
 
     def has_survivors(self) -> bool:
-        """Whether a tracer has outlived one of them. It may be JAX that holds it."""
+        """Whether a tracer has outlived one of the traces. It may be JAX that holds it."""
         checks = (functools.partial(_has_tracers, ref, self._promotions) for ref in self._traces)
         return any(map(_survives, checks))
 
-    def made(self, tracer: Any) -> bool:
+    def made(self, tracer: Tracer) -> bool:
         return any(_descends_from(ref, tracer) for ref in self._traces)
 
 
@@ -86,9 +88,9 @@ class EscapeGuard:
     """Guards the traces of one function, and repeats its complaint while the tracer is held."""
 
     def __init__(self) -> None:
-        self._escaped: tuple[Callable[[], Any], TracerEscapeError] | None = None
+        self._escaped: tuple[weakref.ref[Tracer], TracerEscapeError] | None = None
 
-    def run(self, fn: Callable[..., Any], trace: Callable[[Callable[..., Any]], T]) -> T:
+    def run(self, fn: Function, trace: Callable[[Function], T]) -> T:
         """Return `trace(watched)`, where `watched` stands in for `fn`.
 
         Raises:
@@ -104,31 +106,29 @@ class EscapeGuard:
             self._reject(fn, watch.made, TracerEscapeError)
         return result
 
-    def explain(
-        self, fn: Callable[..., Any], error: Exception, captured: Sequence[Any] = ()
-    ) -> NoReturn:
+    def explain(self, fn: Function, error: Exception, captured: Sequence[object] = ()) -> NoReturn:
         """Raise `error` again, saying what holds the dead tracer that `fn` used."""
         if isinstance(error, TracerEscapeError):
             raise error
         dead = set(map(id, [*filter(may_be_dead, captured), *_dead_tracers(error)]))
         self._reject(fn, lambda tracer: id(tracer) in dead, EscapedTracerUsedError)
-        message = _message(fn, "a local variable", _creation_line(str(error)))
+        message = _message(fn, "a local variable", _creation_line(error))
         raise EscapedTracerUsedError(message) from None
 
     def _reject(
-        self, fn: Callable[..., Any], wanted: Callable[[Any], bool], kind: type[TracerEscapeError]
+        self, fn: Function, wanted: Callable[[Tracer], bool], kind: type[TracerEscapeError]
     ) -> None:
         if found := find_escape(fn, lambda chain: wanted(chain[-1]), Reach()):
             self.complain(*found, kind)
 
     def complain(
-        self, tracer: Callable[[], Any], message: str, kind: type[TracerEscapeError]
+        self, tracer: weakref.ref[Tracer], message: str, kind: type[TracerEscapeError]
     ) -> NoReturn:
         self._escaped = tracer, kind(message)
         raise kind(message) from None
 
     def complain_again(self) -> None:
-        """If the tracer of the last complaint is still held."""
+        """Raise the last complaint again, if its tracer is still held."""
         if self._escaped is not None:
             tracer, error = self._escaped
             if _survives(lambda: tracer() is not None):
@@ -136,8 +136,8 @@ class EscapeGuard:
 
 
 def find_escape(
-    fn: Callable[..., Any], wanted: Callable[[list[Any]], bool], reach: Reach
-) -> tuple[Callable[[], Any], str] | None:
+    fn: Function, wanted: Callable[[list[Any]], bool], reach: Reach
+) -> tuple[weakref.ref[Tracer], str] | None:
     """A weak reference to a tracer that `find_holder` finds, and what to tell the user."""
     found = find_holder(wanted, reach, getattr(fn, "static_arguments", None), fn)
     return found and (weakref.ref(found[0]), _message(fn, found[1], origin(found[0])))
@@ -157,16 +157,16 @@ def promotions() -> int:
     return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
-def _has_tracers(ref: Callable[[], Any], promotions_at_start: int) -> bool:
+def _has_tracers(ref: weakref.ref[Trace], promotions_at_start: int) -> bool:
     """A derivative rule keeps its trace alive, so a living trace need not mean a living tracer."""
     if ref() is None:
         return False
     return any(_descends_from(ref, x) for x in tracers_since(promotions_at_start))
 
 
-def tracers_since(promotions_at_start: int) -> list[Any]:
+def tracers_since(promotions_at_start: int) -> list[Tracer]:
     """The living tracers that are newer than that reading of `promotions`, and perhaps others."""
-    subclasses: list[type] = [jax.core.Tracer]
+    subclasses: list[type] = [Tracer]
     for kind in subclasses:
         subclasses += kind.__subclasses__()
     kinds = set(subclasses[1:])
@@ -179,13 +179,13 @@ def tracers_since(promotions_at_start: int) -> list[Any]:
     return [x for x in candidates if type(x) in kinds]
 
 
-def _descends_from(ref: Callable[[], Any], tracer: Any) -> bool:
+def _descends_from(ref: weakref.ref[Trace], tracer: Tracer) -> bool:
     return any(trace is ref() for trace in lineage(trace_of(tracer)))
 
 
-def _dead_tracers(error: BaseException) -> list[Any]:
+def _dead_tracers(error: BaseException) -> list[Tracer]:
     """The dead tracers in the frames that `error` passed through."""
-    found: list[Any] = []
+    found: list[Tracer] = []
     for cause in filter(None, (error, error.__cause__)):
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             for value in list(frame.f_locals.values()):
@@ -193,23 +193,23 @@ def _dead_tracers(error: BaseException) -> list[Any]:
     return found
 
 
-def origin(tracer: Any) -> str | None:
+def origin(tracer: Tracer) -> str | None:
     """The user's line that made `tracer`. JAX tells it when a dead tracer is used."""
     try:
         jax.lax.optimization_barrier(tracer)
     except jax.errors.UnexpectedTracerError as error:
-        if line := _creation_line(str(error)):
+        if line := _creation_line(error):
             return line
-    inner = (x for x in gc.get_referents(tracer) if isinstance(x, jax.core.Tracer))
+    inner = (x for x in gc.get_referents(tracer) if isinstance(x, Tracer))
     return next(filter(None, map(origin, inner)), None)
 
 
-def _creation_line(text: str) -> str | None:
-    match = re.search(r"created on line (.+?)\. *\n", text)
-    return match[1] if match and PACKAGE not in match[1] else None
+def _creation_line(error: Exception) -> str | None:
+    line = line_that_made_the_tracer(error)
+    return None if line is None or PACKAGE in line else line
 
 
-def _message(fn: Callable[..., Any], holder: str, line: str | None) -> str:
+def _message(fn: Function, holder: str, line: str | None) -> str:
     fn = inspect.unwrap(fn)
     name = getattr(fn, "__qualname__", type(fn).__name__)
     if line is None:

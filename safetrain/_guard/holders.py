@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from safetrain._heap import walk
 from safetrain._jax.jaxprs import JAXPR_TYPES
 
 _CLOSED = (*JAXPR_TYPES, jax.core.Trace, types.FrameType)
@@ -26,7 +27,7 @@ class Reach(NamedTuple):
         most: After how many objects to give up.
     """
 
-    enters: Callable[[dict[str, Any]], bool] = lambda namespace: (
+    enters: Callable[[dict[str, object]], bool] = lambda namespace: (
         str(namespace.get("__name__")).partition(".")[0] not in ("jax", "jaxlib")
     )
     ends: int = sys.maxsize
@@ -34,15 +35,15 @@ class Reach(NamedTuple):
 
 
 def find_holder(
-    wanted: Callable[[list[Any]], bool], reach: Reach, *roots: Any
-) -> tuple[Any, str] | None:
+    wanted: Callable[[list[Any]], bool], reach: Reach, *roots: object
+) -> tuple[jax.core.Tracer, str] | None:
     """A wanted tracer that `roots` or any module can reach, and a description of its holder.
 
     Args:
         wanted: Is given the chain of objects from a root to a tracer.
     """
     modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
-    parents: dict[int, Any] = {id(sys.modules): None}
+    parents: dict[int, object] = {id(sys.modules): None}
     namespaces: set[int] = set()
     shut: set[str] = set()
     for module in modules:
@@ -51,43 +52,54 @@ def find_holder(
         if not reach.enters(namespace):
             parents[id(module)] = parents[id(namespace)] = None
             shut.add(str(namespace.get("__name__")))
+    sightings: list[_Sighting] = []  # Kept, so that the second walk meets none of their ids.
+
+    def children(holder: object) -> Iterator[object]:
+        referents = [] if type(holder) is _Sighting else _referents(holder)
+        del referents[reach.ends : -reach.ends]
+        for child in referents:
+            kind = type(child)
+            if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
+                continue
+            if issubclass(kind, jax.core.Tracer):
+                sightings.append(_Sighting(child))
+                yield sightings[-1]
+            elif _home(child) not in shut:
+                yield child
+
     # The function's own surroundings come first: they are small, and give the clearest path.
     for start in (roots, [*modules, contextvars.copy_context()]):
-        queue = collections.deque(root for root in start if id(root) not in parents)
-        parents.update((id(root), None) for root in queue)
-        while queue and len(parents) < reach.most:
-            holder = queue.popleft()
-            children = _referents(holder)
-            del children[reach.ends : -reach.ends]
-            for child in children:
-                kind = type(child)
-                if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
-                    continue
-                if _home(child) in shut:
-                    continue
-                if not issubclass(kind, jax.core.Tracer):
-                    parents[id(child)] = holder
-                    queue.append(child)
-                elif wanted(chain := [child, *_ancestry(holder, parents)][::-1]):
-                    return child, _describe(chain, namespaces)
+        for item in walk(start, children, parents):
+            if len(parents) >= reach.most:
+                return None
+            if type(item) is _Sighting:
+                chain = [item.tracer, *_ancestry(parents[id(item)], parents)][::-1]
+                if wanted(chain):
+                    return item.tracer, _describe(chain, namespaces)
     return None
 
 
-def _home(value: Any) -> str | None:
+class _Sighting(NamedTuple):
+    """One way to a tracer. A walk visits an object once, and each holder of a tracer matters."""
+
+    tracer: jax.core.Tracer
+
+
+def _home(value: object) -> str | None:
     """For a class, or a function that closes over nothing, the module that it is part of."""
     if type(value) is types.FunctionType and not value.__closure__:
         return str(value.__globals__.get("__name__"))
     return str(vars(value).get("__module__")) if issubclass(type(value), type) else None
 
 
-def _referents(holder: Any) -> list[Any]:
+def _referents(holder: object) -> list[Any]:
     # Never a module's C state: in early Python 3.12, listing asyncio's corrupts the interpreter.
     if issubclass(type(holder), types.ModuleType):
         return [object.__getattribute__(holder, "__dict__")]
     return gc.get_referents(holder)
 
 
-def _ancestry(value: Any, parents: dict[int, Any]) -> Iterator[Any]:
+def _ancestry(value: object, parents: dict[int, object]) -> Iterator[object]:
     while value is not None:
         yield value
         value = parents[id(value)]
@@ -110,7 +122,7 @@ def _describe(chain: list[Any], modules: set[int]) -> str:
             key = next((k for k, v in list(holder.items()) if v is child), "...")
             if id(holder) in modules or getattr(before, "__globals__", None) is holder:
                 kind, path, suffix = "the global", key, f" of module {holder.get('__name__')}"
-            elif isinstance(before, Arguments):
+            elif isinstance(before, NamedValues):
                 kind, path, suffix = before.kind, key, ""
             elif isinstance(before, type) or getattr(before, "__dict__", None) is holder:
                 path += f".{key}"
@@ -120,28 +132,28 @@ def _describe(chain: list[Any], modules: set[int]) -> str:
             path += "".join(f"[{n}]" for n, item in enumerate(holder) if item is child)[:16]
         elif isinstance(holder, types.MethodType) and child is holder.__self__:
             kind, path, suffix = "the attribute", "self", f" of a {type(child).__name__}"
-        elif not isinstance(holder, Arguments):
+        elif not isinstance(holder, NamedValues):
             path += "".join(f".{name}" for name in _attributes_holding(holder, child))
     return f"{kind} `{path}`{suffix}"
 
 
-def _attributes_holding(holder: Any, child: Any) -> list[str]:
+def _attributes_holding(holder: object, child: object) -> list[str]:
     names = [*getattr(holder, "__dict__", ()), *getattr(type(holder), "__slots__", ())]
     return [name for name in names if getattr(holder, name, None) is child][:1]
 
 
-class Arguments:
+class NamedValues:
     """Arguments by name, as a root that `find_holder` describes by those names."""
 
     __slots__ = ("named",)
     kind = "the argument"
 
-    def __init__(self, named: dict[str, Any]) -> None:
+    def __init__(self, named: dict[str, object]) -> None:
         self.named = named
 
 
-class Locals(Arguments):
-    """The variables of a running function, likewise."""
+class Locals(NamedValues):
+    """The variables of a running function, by name."""
 
     __slots__ = ()
     kind = "the variable"

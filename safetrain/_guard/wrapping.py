@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-F = TypeVar("F", bound=Callable[..., Any])
+from safetrain._types import Function
+
+F = TypeVar("F", bound=Function)
 
 
-def named_like(fn: Callable[..., Any]) -> Callable[[F], F]:
+def named_like(fn: Function) -> Callable[[F], F]:
     """`functools.wraps`, for any callable, and without copying its attributes."""
 
     def decorate(wrapper: F) -> F:

@@ -1,16 +1,17 @@
 """Cut data of any length into batches of one shape. All on the host, where shapes cost nothing."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from safetrain._support import count_examples, difference, empty_error, to_numpy, type_name
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
 
-def fixed_batches(pieces: Iterable[Any], size: int) -> Iterator[tuple[Any, int]]:
+def fixed_batches(pieces: Iterable[PyTree], size: int) -> Iterator[tuple[PyTree, int]]:
     """Batches of `size` rows, each with the number of its rows that are not padding."""
     filled, expected = 0, None
     buffers: list[np.ndarray] = []
@@ -47,12 +48,16 @@ def fixed_batches(pieces: Iterable[Any], size: int) -> Iterator[tuple[Any, int]]
 
 
 def gather(
-    results: Iterable[tuple[Any, int]], size: int, total: int | None, advance: Callable[..., None]
-) -> Any:
-    """Copy each result to the host, one behind the device, and join them without the padding."""
+    results: Iterable[tuple[PyTree, int]],
+    size: int,
+    total: int | None,
+    advance: Callable[..., None],
+) -> PyTree:
+    """Copy the results to the host, one call behind the device, and join them without padding."""
     parts: list[list[np.ndarray]] = []
     done = 0
-    for result, count in _one_behind(results):
+    # Taking pairs starts the next call before this result is waited for.
+    for (result, count), _ in itertools.pairwise(itertools.chain(results, [(None, 0)])):
         leaves, structure = jax.tree.flatten(result)
         if not done:
             _check_rows(result, size)
@@ -69,16 +74,7 @@ def gather(
     return structure.unflatten(joined)
 
 
-def _one_behind(items: Iterable[Any]) -> Iterator[Any]:
-    waiting: list[Any] = []
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > 1:
-            yield waiting.pop(0)
-    yield from waiting
-
-
-def _check_rows(result: Any, size: int) -> None:
+def _check_rows(result: PyTree, size: int) -> None:
     for path, leaf in jax.tree.leaves_with_path(result):
         if leaf.shape[:1] != (size,):
             raise InvalidArgumentError(

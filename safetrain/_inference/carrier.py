@@ -1,50 +1,56 @@
 """The state that a predictor carries from call to call."""
 
 import warnings
-from typing import Any
 
-from safetrain._compile.specialization import any_deleted
-from safetrain._inference.compiled import Compiled, Recipe, State, Static, nested_call_error
-from safetrain._inference.template import Name
-from safetrain._inference.weights import Arguments
+from safetrain._compile.call import any_deleted
+from safetrain._inference.compiled import (
+    CarriedState,
+    CompiledModel,
+    StaticTuple,
+    nested_call_error,
+)
+from safetrain._inference.template import WeightName
+from safetrain._inference.weights import PackedWeights
+from safetrain._jax.errors import is_about_a_deleted_array
 from safetrain._jax.intercept import untransformed
+from safetrain._types import PyTree
 from safetrain.errors import ClosedError
 
 _GROWING_CALLS = 4
 
 
 class Carrier:
-    """Calls `stateful` as if it were `pure`, one call at a time, on a state of its own.
+    """Stands in for `CompiledModel.pure`, by calling `stateful` on a state that it keeps.
 
     Args:
-        names: Of the arrays that calls are known to replace. With copies of those from the start,
-            the first call runs the same program as the next.
+        names: Of the arrays that calls are known to replace. The state starts with copies of
+            these arrays, so that the first call runs the same program as the next.
     """
 
-    def __init__(self, recipe: Recipe, compiled: Compiled, names: list[Name]) -> None:
-        self._recipe, self._compiled, self._names = recipe, compiled, names
-        self._state: State | None = None
+    def __init__(self, compiled: CompiledModel, names: list[WeightName]) -> None:
+        self._compiled, self._names = compiled, names
+        self._state: CarriedState | None = None
         self._growing_calls = 0
 
     def restarted(self) -> "Carrier":
-        return Carrier(self._recipe, self._compiled, self._names)
+        return Carrier(self._compiled, self._names)
 
-    def __call__(self, weights: Arguments, flags: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, weights: PackedWeights, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         compiled = self._compiled
-        with self._recipe.lock:
+        with compiled.setup.lock:
             if not untransformed():
                 template, arrays = self._state or (compiled.template, {})
                 if template != compiled.template:
                     raise nested_call_error()
-                return compiled.detached(Static(arrays), weights, flags, *args, **kwargs)
+                return compiled.detached(StaticTuple(arrays), weights, *args, **kwargs)
             if self._state is None:
-                copies = self._recipe.packing.copies(weights, self._names)
-                self._state = State(compiled.template, copies)
+                copies = compiled.setup.packing.copies(weights, self._names)
+                self._state = CarriedState(compiled.template, copies)
             before = self._state
             try:
-                result, self._state = compiled.stateful(before, weights, flags, *args, **kwargs)
+                result, self._state = compiled.stateful(before, weights, *args, **kwargs)
             except (RuntimeError, ValueError) as error:
-                if "deleted" in str(error) and any_deleted(list(before.arrays.values())):
+                if is_about_a_deleted_array(error) and any_deleted(list(before.arrays.values())):
                     raise ClosedError(
                         "The predictor's state was lost in a call that failed. Call reset()."
                     ) from error
@@ -53,7 +59,7 @@ class Carrier:
                 self._note_growth(min(set(names).difference(before.template.names)))
             return result
 
-    def _note_growth(self, name: Name) -> None:
+    def _note_growth(self, name: WeightName) -> None:
         self._growing_calls += 1
         if self._growing_calls == _GROWING_CALLS:
             warnings.warn(

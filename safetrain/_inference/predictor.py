@@ -1,24 +1,37 @@
 """`safetrain.inference`."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn, Self, overload
 
-from safetrain._compile.cache import Holder
-from safetrain._compile.specialization import any_deleted
+import flax.linen as nn
+
+from safetrain._compile.cache import ProgramHolder
+from safetrain._compile.call import any_deleted
 from safetrain._inference.batching import fixed_batches, gather
 from safetrain._inference.carrier import Carrier
-from safetrain._inference.compiled import ChangesState, Compiled, Recipe, Static, compile_model
-from safetrain._inference.inputs import ChangedInputs
-from safetrain._inference.models import NOT_GIVEN, Apply, apply_and_variables
-from safetrain._inference.template import Name, split, split_update
-from safetrain._inference.weights import Arguments, Packing
-from safetrain._nnx.optional import nnx
+from safetrain._inference.compiled import (
+    ChangesState,
+    CompiledModel,
+    PredictorSetup,
+    StaticTuple,
+    compile_model,
+)
+from safetrain._inference.template import split, split_update
+from safetrain._inference.weights import PackedWeights, Packing
+from safetrain._models.calling import NOT_GIVEN, ChangedInputs, Forward, forward_and_variables
 from safetrain._support import check_count, count_examples, is_loader, progress_bar
+from safetrain._types import Function, PyTree
 from safetrain.errors import ClosedError
 
 
-def inference(model: Any, variables: Any = NOT_GIVEN, /, **options: Any) -> "Predictor":
+@overload
+def inference(
+    model: nn.Module | Function, variables: PyTree, /, **options: object
+) -> "Predictor": ...
+@overload
+def inference(model: PyTree, /, **options: object) -> "Predictor": ...
+def inference(model: PyTree, variables: PyTree = NOT_GIVEN, /, **options: object) -> "Predictor":
     """Compile `model` for prediction, with its weights held on the device.
 
     What a call changes, such as a KV cache or random state, is carried to the next call, in the
@@ -37,22 +50,26 @@ def inference(model: Any, variables: Any = NOT_GIVEN, /, **options: Any) -> "Pre
         ...     predict(x).shape
         (5, 2)
     """
-    apply, variables = apply_and_variables(model, variables)
-    name = getattr(model, "__qualname__", type(model).__name__)
-    return Predictor(apply, variables, options, name, isinstance(model, nnx.Module))
+    forward, variables = forward_and_variables(model, variables, options)
+    return Predictor(forward, variables, getattr(model, "__qualname__", type(model).__name__))
 
 
 class _Loaded(NamedTuple):
-    """One value, so that a call sees all of an update or a close, or none of it.
+    """An open predictor, as one value, so that a call sees all of an update or none of it.
 
     Attributes:
-        predict: `pure`, until a call is seen to change the model, and from then on a `Carrier`.
+        predict: `compiled.pure` until a call is seen to change the model, and then a `Carrier`.
     """
 
-    predict: Callable[..., Any]
-    weights: Arguments
-    recipe: Recipe
-    compiled: Compiled
+    predict: Function
+    weights: PackedWeights
+    compiled: CompiledModel
+
+    def restarted(self) -> "_Loaded":
+        """With a new carrier, since a call that has read older weights may wait for the old one."""
+        if isinstance(self.predict, Carrier):
+            return self._replace(predict=self.predict.restarted())
+        return self
 
 
 class Predictor:
@@ -67,30 +84,20 @@ class Predictor:
         >>> predict.close()
     """
 
-    def __init__(
-        self,
-        apply: Apply,
-        variables: Any,
-        options: dict[str, Any],
-        name: str,
-        sets_eval_mode: bool = False,
-    ) -> None:
+    def __init__(self, forward: Forward, variables: PyTree, name: str) -> None:
         template, weights = split(variables)
         packing, self._lock = Packing(weights), threading.RLock()
-        recipe = Recipe(apply, options, name, sets_eval_mode, packing, self._lock, Holder())
-        compiled = compile_model(recipe, template)
-        self._open: _Loaded | None
-        self._open = _Loaded(compiled.pure, packing.load(weights), recipe, compiled)
+        setup = PredictorSetup(forward, name, packing, self._lock, ProgramHolder())
+        compiled = compile_model(setup, template)
+        self._open: _Loaded | None = _Loaded(compiled.pure, packing.load(weights), compiled)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The model's result, as JAX arrays. Keyword booleans and strings stay Python values."""
         loaded = self._open or self._closed()
-        flags = None
         if kwargs:
-            names = sorted(name for name, value in kwargs.items() if isinstance(value, bool | str))
-            flags = Static((name, kwargs.pop(name)) for name in names) or None
+            kwargs |= {k: StaticTuple([v]) for k, v in kwargs.items() if isinstance(v, bool | str)}
         try:
-            result = loaded[0](loaded[1], flags, *args, **kwargs)
+            result = loaded[0](loaded[1], *args, **kwargs)
             return result.written_to((args, kwargs)) if type(result) is ChangedInputs else result
         except ChangesState as change:
             changed = change.names
@@ -101,17 +108,19 @@ class Predictor:
                     "given, and a step has since donated them. Call update(new_variables)."
                 ) from error
             raise
-        self._start_carrying(changed)
-        return self(*args, **dict(flags or ()), **kwargs)
-
-    def _start_carrying(self, names: list[Name]) -> None:
         with self._lock:
             loaded = self._open or self._closed()
             if not isinstance(loaded.predict, Carrier):
-                carrier = Carrier(loaded.recipe, loaded.compiled, names)
-                self._open = loaded._replace(predict=carrier)
+                self._open = loaded._replace(predict=Carrier(loaded.compiled, changed))
+        return self(*args, **kwargs)
 
-    def batched(self, data: Any, batch_size: int = 256, *, progress: bool | None = None) -> Any:
+    def batched(
+        self,
+        data: PyTree | Iterable[PyTree],
+        batch_size: int = 256,
+        *,
+        progress: bool | None = None,
+    ) -> PyTree:
         """Predict for data of any length with one compiled shape, and return NumPy arrays.
 
         The last batch is padded, so a row's result must not depend on the other rows.
@@ -129,7 +138,7 @@ class Predictor:
         with progress_bar("predicting", total, progress) as advance:
             return gather(((self(x), count) for x, count in batches), batch_size, total, advance)
 
-    def update(self, variables: Any) -> None:
+    def update(self, variables: PyTree) -> None:
         """Swap in new variables or a new module, with the same shapes and dtypes.
 
         Carried state starts again from theirs. If their static fields differ, the model is traced
@@ -137,23 +146,19 @@ class Predictor:
         """
         with self._lock:
             loaded = self._open or self._closed()
-            packing = loaded.recipe.packing
-            template, weights = split_update(variables, loaded.compiled.template, packing.types)
-            loaded = loaded._replace(weights=packing.load(weights))
-            if template != loaded.compiled.template:
-                compiled = compile_model(loaded.recipe, template)
-                loaded = loaded._replace(predict=compiled.pure, compiled=compiled)
-            elif isinstance(loaded.predict, Carrier):
-                # A new one, since a call that has read the old weights may be waiting for the old.
-                loaded = loaded._replace(predict=loaded.predict.restarted())
-            self._open = loaded
+            setup, old = loaded.compiled.setup, loaded.compiled.template
+            template, weights = split_update(variables, old, setup.packing.types)
+            packed = setup.packing.load(weights)
+            if template == old:
+                self._open = loaded._replace(weights=packed).restarted()
+            else:
+                compiled = compile_model(setup, template)
+                self._open = _Loaded(compiled.pure, packed, compiled)
 
     def reset(self) -> None:
         """Put carried state, such as a KV cache, back to what the predictor was last given."""
         with self._lock:
-            loaded = self._open or self._closed()
-            if isinstance(loaded.predict, Carrier):
-                self._open = loaded._replace(predict=loaded.predict.restarted())
+            self._open = (self._open or self._closed()).restarted()
 
     def close(self) -> None:
         """Let go of the weights and the compiled programs. Dropping the predictor does too."""
@@ -166,5 +171,5 @@ class Predictor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _closed(self) -> Any:
+    def _closed(self) -> NoReturn:
         raise ClosedError("This predictor is closed. Make a new one with safetrain.inference.")

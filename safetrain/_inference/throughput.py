@@ -4,12 +4,11 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from safetrain._support import check_count, is_array
+from safetrain._types import Function
 from safetrain.errors import InvalidArgumentError, TracerEscapeError
 
 
@@ -54,7 +53,7 @@ def no_array_error(name: str) -> InvalidArgumentError:
 
 
 def throughput(
-    fn: Callable[..., Any], /, *args: Any, seconds: float = 1.0, repeats: int = 7, **kwargs: Any
+    fn: Function, /, *args: object, seconds: float = 1.0, repeats: int = 7, **kwargs: object
 ) -> Throughput:
     """Time `fn(*args, **kwargs)` after warming it up, waiting for the result of every call.
 
@@ -90,7 +89,7 @@ def throughput(
     return Throughput(median, (high - low) / median, max(first - 1 / median, 0.0), samples)
 
 
-def _check_result(result: Any) -> None:
+def _check_result(result: object) -> None:
     leaves = jax.tree.leaves(result)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TracerEscapeError(

@@ -1,15 +1,17 @@
 """A model's weights on the device, as few arguments as is worthwhile."""
 
 import collections
-from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
+from jax.typing import ArrayLike
 
-from safetrain._inference.template import Name, Named, types_of
+from safetrain._inference.template import WeightName, Weights, types_of
 from safetrain._support import is_array, to_numpy, type_name
 
-Arguments = tuple[jax.Array, ...]
+PackedWeights = tuple[jax.Array, ...]
+"""The weights that travel alone, then the stacks, and then a zero if there are stacks."""
 
 # Each argument of a call costs more than copying a small array does, so small arrays of one type
 # travel stacked. The total is bounded because the caller may keep its own copy of them.
@@ -21,20 +23,20 @@ _WORTH_PACKING = 16
 class Packing:
     """Where each weight is among the arguments. It holds no array."""
 
-    def __init__(self, weights: Named) -> None:
+    def __init__(self, weights: Weights) -> None:
         self._names, self.types, leaves = list(weights), types_of(weights), list(weights.values())
-        arrays = dict(enumerate(map(_as_array, leaves)))
-        self._shardings = {i: _pinned(array) for i, array in arrays.items()}
+        arrays = {i: x if is_array(x) else np.asarray(x) for i, x in enumerate(leaves)}
+        self._shardings = {i: _committed_sharding(array) for i, array in arrays.items()}
         self._weak = {
             i for i, x in arrays.items() if jax.typeof(leaves[i]).weak_type and not x.ndim
         }
         self._packs = _packs({i: x for i, x in arrays.items() if i not in self._weak})
         self._alone = sorted(arrays.keys() - {i for pack in self._packs for i in pack})
 
-    def load(self, weights: Named) -> Arguments:
+    def load(self, weights: Weights) -> PackedWeights:
         """The arguments for `weights`, which must have these `types`."""
         leaves = [weights[name] for name in self._names]
-        placed: dict[int, Any] = {}
+        placed: dict[int, jax.Array] = {}
         for i in self._alone:  # Tied weights stay one array.
             if id(leaves[i]) not in placed:
                 placed[id(leaves[i])] = self._place(leaves[i], i)
@@ -45,7 +47,7 @@ class Packing:
         zero = [jax.device_put(np.uint32(0))] if packs else []
         return *(placed[id(leaves[i])] for i in self._alone), *packs, *zero
 
-    def _place(self, leaf: Any, index: int) -> jax.Array:
+    def _place(self, leaf: ArrayLike, index: int) -> jax.Array:
         """`leaf` with the placement and type of the leaf it replaces, so that nothing compiles."""
         sharding = self._shardings[index]
         if index in self._weak:
@@ -53,12 +55,12 @@ class Packing:
         elif not isinstance(leaf, jax.Array):
             leaf = np.array(leaf)  # On the CPU, JAX would otherwise share the caller's memory.
         elif (sharding is None and leaf.committed) or jax.typeof(leaf).weak_type:
-            # The copy keeps what is fetched, and is dropped.
+            # A JAX array keeps what is fetched from it, so fetch from a copy that is dropped.
             leaf = jax.device_get(jax.device_put(leaf, may_alias=False))
         return jax.device_put(leaf, sharding)
 
-    def copies(self, arguments: Arguments, names: list[Name]) -> Named:
-        """Those of these weights that exist, in buffers that may be donated."""
+    def copies(self, arguments: PackedWeights, names: list[WeightName]) -> Weights:
+        """Copies that may be donated, of the weights that have any of `names`."""
         wanted = {i: name for i, name in enumerate(self._names) if name in names}
         leaves = dict(zip(self._alone, arguments, strict=False))
         for pack, stack in zip(self._packs, arguments[len(self._alone) :], strict=False):
@@ -66,7 +68,7 @@ class Packing:
             leaves |= {i: self._place(np.asarray(stack)[row], i) for i, row in rows.items()}
         return {name: jax.device_put(leaves[i], may_alias=False) for i, name in wanted.items()}
 
-    def unpack(self, arguments: Arguments) -> Named:
+    def unpack(self, arguments: PackedWeights) -> Weights:
         """The weights, inside a traced function."""
         leaves = dict(zip(self._alone, arguments, strict=False))
         # The row is counted at run time, so that XLA compiles one kernel for all rows of a stack.
@@ -80,11 +82,11 @@ class Packing:
         return {name: leaves[i] for i, name in enumerate(self._names)}
 
 
-def _packs(arrays: dict[int, Any]) -> list[list[int]]:
+def _packs(arrays: dict[int, jax.Array | np.ndarray | np.generic]) -> list[list[int]]:
     """The groups of leaves to stack."""
-    groups: dict[Any, list[int]] = collections.defaultdict(list)
+    groups: dict[tuple[str, Sharding | None], list[int]] = collections.defaultdict(list)
     for i, array in arrays.items():
-        sharding = _pinned(array)
+        sharding = _committed_sharding(array)
         devices = jax.devices()[:1] if sharding is None else list(sharding.device_set)
         ordinary = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
         gains = [device.platform for device in devices] in (["cpu"], ["gpu"])
@@ -99,9 +101,5 @@ def _packs(arrays: dict[int, Any]) -> list[list[int]]:
     return packs
 
 
-def _as_array(leaf: Any) -> Any:
-    return leaf if is_array(leaf) else np.asarray(leaf)
-
-
-def _pinned(array: Any) -> Any:
+def _committed_sharding(array: object) -> Sharding | None:
     return array.sharding if isinstance(array, jax.Array) and array.committed else None

@@ -7,7 +7,6 @@ import inspect
 import sys
 import traceback
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -20,27 +19,43 @@ from safetrain._guard.holders import Locals, Reach, find_holder
 from safetrain._install import state
 from safetrain._jax.jaxprs import AnyJaxpr
 from safetrain._jax.traces import source_of, sources_of
-from safetrain._whose import is_users, users_call
+from safetrain._types import Function, PyTree
+from safetrain._whose import is_users, warn_at_users_line
 from safetrain.errors import TracerEscapeError, TracerEscapeWarning
 
 T = TypeVar("T")
 
 _is_watching = contextvars.ContextVar("is_watching", default=False)
-_warned: set[Hashable] = set()
 # A program's own data can be millions of objects, and an escape is appended or assigned.
 _STRICT_REACH = Reach(is_users, ends=1000)
 _REACH = _STRICT_REACH._replace(most=100_000)
-_checked_bodies: weakref.WeakSet[AnyJaxpr] = weakref.WeakSet()
-_promotions_at_last_check = -1
+
+
+class _Checks:
+    """What has been checked in this process, so that no search or warning is repeated.
+
+    Attributes:
+        warned: The functions whose escape has had its warning, as `_definition_of` names them.
+        clean_bodies: The bodies of loops and branches from which no tracer has escaped.
+        promotions: What `guard.promotions` gave when such a body was last checked.
+    """
+
+    def __init__(self) -> None:
+        self.warned: set[Hashable] = set()
+        self.clean_bodies: weakref.WeakSet[AnyJaxpr] = weakref.WeakSet()
+        self.promotions = -1
+
+
+_checks = _Checks()
 
 
 class UsersEscapeGuard(EscapeGuard):
     """Warns of a tracer that the user's code has stored, or with `strict` rejects it."""
 
-    def run(self, fn: Callable[..., Any], trace: Callable[[Callable[..., Any]], T]) -> T:
-        where = _where(fn)
+    def run(self, fn: Function, trace: Callable[[Function], T]) -> T:
+        definition = _definition_of(fn)
         # An inner function's tracers count as the outer one's too.
-        if _is_watching.get() or (where in _warned and not state.strict):
+        if _is_watching.get() or (definition in _checks.warned and not state.strict):
             return trace(fn)
         self.complain_again()
         watch, token = Watch(fn), _is_watching.set(True)
@@ -50,44 +65,41 @@ class UsersEscapeGuard(EscapeGuard):
             _is_watching.reset(token)
 
         def is_wanted(chain: list[Any]) -> bool:
-            return watch.made(chain[-1]) and _is_users(chain)
+            return watch.made(chain[-1]) and _was_stored_by_user(chain)
 
         reach = _STRICT_REACH if state.strict else _REACH
         if watch.may_have_survivors() and (found := find_escape(fn, is_wanted, reach)):
             if state.strict:
                 self.complain(*found, TracerEscapeError)
-            _warned.add(where)
-            _warn(found[1])
+            _checks.warned.add(definition)
+            warn_at_users_line(found[1], TracerEscapeWarning)
         return result
 
-    def explain(
-        self, fn: Callable[..., Any], error: Exception, captured: Sequence[Any] = ()
-    ) -> NoReturn:
+    def explain(self, fn: Function, error: Exception, captured: Sequence[object] = ()) -> NoReturn:
         raise error
 
 
 def refuse_escapes_from(bodies: Sequence[AnyJaxpr]) -> None:
     """Raise if the user's code holds a tracer of one of these bodies of a loop or a branch.
 
-    They have been traced by the time that we see them, so a tracer is told by its function.
+    JAX has traced a body before we see it, so a tracer is recognised by the function that made it.
     """
-    global _promotions_at_last_check
-    if all(body in _checked_bodies for body in bodies):
+    if all(body in _checks.clean_bodies for body in bodies):
         return
     promotions = guard.promotions()
     if message := _escape_from(set(map(source_of, bodies))):
         raise TracerEscapeError(message)
-    _checked_bodies.update(bodies)
-    _promotions_at_last_check = promotions
+    _checks.clean_bodies.update(bodies)
+    _checks.promotions = promotions
 
 
 def _escape_from(sources: set[str]) -> str | None:
     """What to tell the user of a tracer that was made in one of these functions, if one is held."""
 
     def is_escape(chain: list[Any]) -> bool:
-        return not sources.isdisjoint(sources_of(chain[-1])) and _is_users(chain)
+        return not sources.isdisjoint(sources_of(chain[-1])) and _was_stored_by_user(chain)
 
-    recent = guard.tracers_since(_promotions_at_last_check)
+    recent = guard.tracers_since(_checks.promotions)
     if all(sources.isdisjoint(sources_of(tracer)) for tracer in recent):
         return None
     roots = [
@@ -103,8 +115,8 @@ def _escape_from(sources: set[str]) -> str | None:
     return guard.escape_message(name, holder, line)
 
 
-def _where(fn: Any) -> Hashable:
-    """The same for a function that is built again. A library's wrappers differ only in name."""
+def _definition_of(fn: Function) -> Hashable:
+    """A key that is equal for a function built again. A library's wrappers differ only in name."""
     with contextlib.suppress(ValueError):
         fn = inspect.unwrap(fn)
     while isinstance(fn, functools.partial):
@@ -112,11 +124,11 @@ def _where(fn: Any) -> Hashable:
     return getattr(fn, "__code__", type(fn).__qualname__), getattr(fn, "__qualname__", None)
 
 
-def _is_users(chain: list[Any]) -> bool:
+def _was_stored_by_user(chain: list[Any]) -> bool:
     """Whether it was the user's code that stored the tracer at the end of `chain`.
 
-    The last module, closure or object on it decides. Containers, and a library's pytrees such as an
-    optimizer's state, belong to whatever holds them.
+    The last module, closure or object in the chain decides. Containers, and a library's pytrees
+    such as an optimizer's state, belong to whatever holds them.
     """
     for holder in reversed(chain[:-1]):
         if type(holder) is Locals:
@@ -131,7 +143,7 @@ def _is_users(chain: list[Any]) -> bool:
     return False
 
 
-def _namespace_of(holder: Any) -> dict[str, Any] | None:
+def _namespace_of(holder: object) -> dict[str, object] | None:
     """The globals of the code that `holder` belongs to. None for Python's own containers."""
     if type(holder) is dict:
         return holder if "__name__" in holder and "__builtins__" in holder else None
@@ -144,13 +156,7 @@ def _namespace_of(holder: Any) -> dict[str, Any] | None:
     return getattr(sys.modules.get(module), "__dict__", {"__name__": module})
 
 
-def _has_leaf(tree: Any, tracer: Any) -> bool:
+def _has_leaf(tree: PyTree, tracer: object) -> bool:
     with contextlib.suppress(Exception):  # A library's node may be in no state to be flattened.
         return type(tree) is not dict and any(leaf is tracer for leaf in jax.tree.leaves(tree))
     return False
-
-
-def _warn(message: str) -> None:
-    frame = users_call()[0]
-    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__")
-    warnings.warn_explicit(message, TracerEscapeWarning, file, frame.f_lineno, str(module))

@@ -6,21 +6,23 @@ branch ends there, whichever function or transformation led to it. That includes
 """
 
 import contextvars
-from typing import Any
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from safetrain._compile import eager, lines, recompiles
-from safetrain._compile.descriptions import Description
+from safetrain._compile import eager
+from safetrain._compile.powers import POWERS
+from safetrain._compile.report import lines
+from safetrain._compile.report.recompiles import never_failing
 from safetrain._install import escapes, state
 from safetrain._install.jitted import jit
-from safetrain._install.replacement import Function, Replacement, replace
+from safetrain._install.replacement import Replacement, replace
 from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax.checks import verify
-from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, being_compiled, inner_jaxprs
+from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, inner_jaxprs
 from safetrain._jax.settings import jit_is_disabled
+from safetrain._types import Function
 from safetrain._whose import PACKAGE
 
 # JAX evaluates a program's equations one by one to find a NaN, which would lead back to us.
@@ -45,7 +47,7 @@ def replacements() -> list[Replacement]:
 def _control_flow(primitive: Primitive) -> Function:
     original = primitive.impl
 
-    def impl(*args: Any, **params: Any) -> Any:
+    def impl(*args: jax.Array, **params: object) -> list[jax.Array]:
         if not state.is_installed or _is_running.get() or jit_is_disabled():
             return original(*args, **params)
         if state.strict:
@@ -60,13 +62,13 @@ def _control_flow(primitive: Primitive) -> Function:
 
 
 def _integer_pow(original: Function) -> Function:
-    def impl(base: Any, *, y: int) -> Any:
+    def impl(base: jax.Array, *, y: int) -> jax.Array:
         # Ordinary maths comes here too, so it is told apart first, and at the least cost.
-        if y in _SQUARES_AND_INVERSES or (y, getattr(base, "shape", ())) in eager.own_powers:
+        if y in _SQUARES_AND_INVERSES or (y, getattr(base, "shape", ())) in POWERS.left_to_jax:
             return original(base, y=y)
         if state.is_installed and type(y) is int and not jit_is_disabled():
-            result = eager.integer_pow(INTEGER_POW, [base], {"y": y})
-            if result is not NotImplemented:
+            result = POWERS.compute(base, y)
+            if result is not None:
                 return result
         return original(base, y=y)
 
@@ -78,9 +80,6 @@ def _note_compile(event: str, duration_secs: float, **details: str | int) -> Non
     if not state.is_installed or event != "/jax/core/compile/backend_compile_duration":
         return
     state.compiles += 1
-    if recompiles.count.is_noted:
-        recompiles.count.is_noted = False
-        return
-    name = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
-    with recompiles.never_failing():
-        lines.note_compile(name, Description({}), being_compiled())
+    with never_failing():
+        name = str(details.get("fun_name", ""))
+        lines.note_compile_by_jax(name.removeprefix("jit(").removesuffix(")"))

@@ -1,8 +1,8 @@
 """What takes the place of NNX's functions.
 
 Its classes stay Flax's, so that types, `GraphDef`s and pickles are the same with safetrain and
-without. `RNN` compiles once through JAX's primitives. Of these functions `jit` shares programs, and
-the others free the arrays that Flax leaves in reference cycles.
+without. `RNN` compiles once through JAX's primitives. Of the functions, our `jit` shares
+programs, and the others free the arrays that Flax leaves in reference cycles.
 """
 
 import functools

@@ -7,28 +7,24 @@ sees whichever globals have changed. Utilities and classes, such as `MultiSteps`
 through JAX's primitives.
 """
 
-import collections
-from typing import Any
-
 import optax
 
-import safetrain.optax  # noqa: F401 (fills `library`, from names that are still upstream's)
-from safetrain._install.replacement import Function, Replacement, replace
+from safetrain._install.replacement import Replacement, replace
 from safetrain._install.updates import TRACED_AS, CautiousUpdate, LiveRecipe, PlainInit
 from safetrain._jax.checks import verify
 from safetrain._jax.traces import is_staging
 from safetrain._optimizers.namespace import counterparts, is_submodule
 from safetrain._optimizers.parts import library
+from safetrain._types import Function
 
 _TRANSFORMATIONS = optax.GradientTransformation, optax.GradientTransformationExtraArgs
 
 
 def replacements() -> list[Replacement]:
     verify()
-    found, modules = [], collections.deque([optax])
+    found, modules = [], [optax]
     by_original: dict[int, Replacement] = {}  # One function can have several names.
-    while modules:
-        module = modules.popleft()
+    for module in modules:  # It grows, so that a function is named after its shortest path.
         for name, value in vars(module).items():
             if name.startswith("_"):
                 continue
@@ -43,7 +39,7 @@ def replacements() -> list[Replacement]:
 
 
 def _with_compiled_update(original: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         made = original(*args, **kwargs)
         if type(made) not in _TRANSFORMATIONS or is_staging():
             return made

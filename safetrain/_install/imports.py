@@ -12,8 +12,8 @@ from typing import Any
 class ImportWatcher(threading.local):
     """An entry for `sys.meta_path`.
 
-    `on_import` imports safetrain's own modules. So when it is one of those that imports JAX, the
-    call waits until that one is whole.
+    `on_import` imports safetrain's own modules. So when JAX is first imported by a module of
+    safetrain's, the call of `on_import` waits until that module has run to its end.
 
     Args:
         on_import: Is given each of `names` once it is imported, perhaps more than once.
@@ -36,7 +36,7 @@ class ImportWatcher(threading.local):
         return spec
 
     def catch_up(self) -> None:
-        """Report the modules that are imported by now."""
+        """Call `on_import` for each of `names` that is imported by now."""
         if not any(name.startswith("safetrain") for name in self._running):
             with self.running("safetrain"):
                 for name in self._names:
@@ -58,7 +58,7 @@ class _Loader:
     def __init__(self, loader: Any, watcher: ImportWatcher) -> None:
         self._loader, self._watcher = loader, watcher
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: Any) -> None:
@@ -74,7 +74,7 @@ class _Loader:
 
 
 def _explain(error: Exception) -> None:
-    """Only a note is added, since the program may catch the error by its type."""
+    """Say why NNX cannot be imported: in a note, since the program may catch the error by type."""
     from safetrain._jax.flax_imports import explanation
 
     if message := explanation(error):

@@ -3,24 +3,26 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 
+from safetrain._compile import policies
+from safetrain._compile.cache import CACHE
 from safetrain._compile.dispatch import Dispatching
+from safetrain._compile.function_state import FunctionState
 from safetrain._compile.jit import Jitted, given_options
-from safetrain._compile.recompiles import Recompiles
-from safetrain._compile.signature import Args, Kwargs
-from safetrain._compile.specialization import Call, Policy, Specialization
+from safetrain._compile.report.recompiles import Recompiles
+from safetrain._compile.specialization import Specialization
 from safetrain._compile.table import Table
-from safetrain._guard.guard import EscapeGuard
 from safetrain._install.escapes import UsersEscapeGuard
 from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax import originals
+from safetrain._types import Args, Function, Kwargs
 
 # JAX keeps a trace with the function, so `jax.jit(f)(x)` in a loop traces once.
-_dispatchers: Table[Dispatching] = Table(2048)
+_dispatchers = CACHE.also_clear(Table[Dispatching](2048))
 
 
 class AsUpstream:
@@ -29,21 +31,20 @@ class AsUpstream:
     __slots__ = ()
     _dispatcher: Dispatching
 
-    def _bound(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+    def _bound(self, fun: Function) -> Function:
         return hiding_our_frames(self._dispatcher.bind(fun))
 
-    def _policy_and_guard(self, options: dict[str, Any], name: str) -> tuple[Policy, EscapeGuard]:
-        policy = Policy(
-            options, like_jax=True, retraces_like_jax=True, recompiles=Recompiles(), saves="jit"
-        )
-        return policy, UsersEscapeGuard()
+    def _function_state(self, options: Kwargs, name: str) -> FunctionState:
+        guard, silent = UsersEscapeGuard(), Recompiles()  # Upstream gives no `RecompileWarning`.
+        return FunctionState(policies.INSTALLED_JIT, options, guard=guard, recompiles=silent)
 
 
-class _OfMethod:
+class _MethodDispatcher:
     """The dispatcher of a bound method, chosen when it is first used, as JAX chooses a trace.
 
     Each `model.apply` is a new object, equal to the others, and their entry goes with the first.
-    In `self.step = jax.jit(self._step)` that one dies after we are built, and before we are called.
+    In `self.step = jax.jit(self._step)`, the first dies when the attribute is replaced: after this
+    dispatcher is built, and before it is called.
     """
 
     def __init__(
@@ -55,13 +56,13 @@ class _OfMethod:
 
     @functools.cached_property
     def _chosen(self) -> Dispatching:
-        return _dispatchers.get(self._key) or _dispatchers.add(self._key, self._own, [self._method])
+        return _dispatchers.get(self._key) or _dispatchers.put(self._key, self._own, [self._method])
 
-    def bind(self, fn: Call) -> Call:
+    def bind(self, fn: Function) -> Function:
         bound = functools.cache(lambda: self._chosen.bind(fn))
         return lambda *args, **kwargs: bound()(*args, **kwargs)
 
-    def trace(self, fn: Call, args: Args, kwargs: Kwargs) -> Any:
+    def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
         return self._chosen.trace(fn, args, kwargs)
 
     def specializations(self) -> list[Specialization]:
@@ -74,27 +75,27 @@ class _OfMethod:
 class SharedPjitFunction(AsUpstream, Jitted[..., Any]):
     """What `jax.jit` returns. Chex knows a jitted function by the name of its type."""
 
-    __slots__ = ("_jaxs",)
+    __slots__ = ("_upstream",)
 
-    def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
-        dispatcher, self._jaxs = super()._set_up(fun, options)
+    def _set_up(self, fun: Function, options: Kwargs) -> tuple[Dispatching, Function]:
+        dispatcher, self._upstream = super()._set_up(fun, options)
         leaves, tree = jax.tree.flatten(options)
         if isinstance(fun, types.MethodType):
-            return _OfMethod(fun, (tree, *leaves), dispatcher), self._jaxs
+            return _MethodDispatcher(fun, (tree, *leaves), dispatcher), self._upstream
         key = id(fun), tree, *leaves
-        return _dispatchers.get(key) or _dispatchers.add(key, dispatcher, [fun]), self._jaxs
+        return _dispatchers.get(key) or _dispatchers.put(key, dispatcher, [fun]), self._upstream
 
     def _clear_cache(self) -> None:
         self.clear_cache()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_jaxs"), name)
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_upstream"), name)
 
     def __repr__(self) -> str:
-        return repr(self._jaxs)
+        return repr(self._upstream)
 
 
-def jit(*args: Any, **options: Any) -> Any:
+def jit(*args: Function, **options: Any) -> Function:
     """`jax.jit`. What we cannot take is JAX's to run, or to refuse."""
     if not args:
         originals.jit(**options)

@@ -5,10 +5,11 @@ import importlib.machinery
 import io
 import marshal
 import os
+import pkgutil
 import runpy
 import sys
 import types
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from safetrain._install.rebinding import install
 from safetrain._install.tracebacks import filtered, is_ours
@@ -25,12 +26,12 @@ Python's own options go first: python -u -m safetrain script.py"""
 
 
 def main(argv: list[str]) -> None:
-    options = {"strict": False, "report": False}
-    while argv and argv[0] in ("--strict", "--report"):
+    options = {"strict": False, "report": False}  # Each is `--name` here, and `name=` to `install`.
+    while argv and argv[0].startswith("--") and argv[0][2:] in options:
         options[argv.pop(0)[2:]] = True
     kind, target, args = _what_to_run(argv)
     install(**options)
-    # It stays in place afterwards, for the threads and exit handlers that pickle from it.
+    # The new `__main__` stays afterwards, for the threads and exit handlers that pickle from it.
     sys.modules["__main__"] = program = types.ModuleType("__main__")
     vars(program).update(__builtins__=builtins, __annotations__={})
     if not sys.flags.safe_path:
@@ -40,7 +41,7 @@ def main(argv: list[str]) -> None:
     except SystemExit:
         raise
     except BaseException:
-        _hide_our_frames_from_the_hook()
+        _hide_our_frames_from_excepthook()
         raise  # Python's own handling gives the exit code, and for Ctrl-C the signal.
 
 
@@ -65,7 +66,7 @@ def _refuse(message: str) -> NoReturn:
     sys.exit(2)
 
 
-def _run(kind: str, target: str, args: list[str], namespace: dict[str, Any]) -> None:
+def _run(kind: str, target: str, args: list[str], namespace: dict[str, object]) -> None:
     sys.argv[:] = [kind or target, *args]
     # The function that `python -m` calls. The public ones run in a temporary `__main__`.
     run_as_main = vars(runpy)["_run_module_as_main"]
@@ -78,7 +79,7 @@ def _run(kind: str, target: str, args: list[str], namespace: dict[str, Any]) -> 
         source, name = (target, "<string>") if kind else (sys.stdin.read(), "<stdin>")
         namespace["__loader__"] = importlib.machinery.BuiltinImporter
         exec(compile(source, name, "exec", dont_inherit=True), namespace)
-    elif _is_importable_from(path):  # A folder or a zip file.
+    elif pkgutil.get_importer(path) is not None:  # A folder or a zip file.
         sys.path.insert(0, path)
         run_as_main("__main__", alter_argv=False)
     else:
@@ -93,16 +94,6 @@ def _put_first_on_path(folder: str) -> None:
         sys.path.insert(0, folder)
 
 
-def _is_importable_from(path: str) -> bool:
-    for hook in sys.path_hooks:
-        try:
-            hook(path)
-        except ImportError:
-            continue
-        return True
-    return False
-
-
 def _code_of(path: str) -> types.CodeType:
     try:
         with io.open_code(path) as file:
@@ -115,10 +106,12 @@ def _code_of(path: str) -> types.CodeType:
     return compile(contents, path, "exec", dont_inherit=True)
 
 
-def _hide_our_frames_from_the_hook() -> None:
+def _hide_our_frames_from_excepthook() -> None:
     hook = sys.excepthook
 
-    def show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    def show(
+        kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
+    ) -> None:
         sys.excepthook = hook
         for is_launchers in (False, True):  # First `runpy`'s frames that started us, then ours.
             while traceback is not None and is_ours(traceback) == is_launchers:

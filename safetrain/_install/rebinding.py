@@ -13,14 +13,13 @@ from safetrain._install.replacement import Replacement
 from safetrain._install.report import report as text_of_report
 from safetrain.errors import InvalidArgumentError, LateInstallWarning
 
-# For each of upstream's modules, ours with its `replacements`.
+# For each of upstream's modules, the module of ours whose `replacements()` lists what to rebind.
 _TARGETS = {
     "jax": "for_jax",
     "optax": "for_optax",
     "flax.nnx": "for_nnx",
     "multiprocessing.spawn": "for_workers",
 }
-rebound: dict[str, list[Replacement]] = {}
 
 
 def install(*, strict: bool | None = None, report: bool | None = None) -> None:
@@ -58,7 +57,8 @@ def install(*, strict: bool | None = None, report: bool | None = None) -> None:
     if state.reports:
         atexit.unregister(_print_report)
         atexit.register(_print_report)
-    jits = [each.original for target in rebound.values() for each in target if each.name == "jit"]
+    in_place = (each for target in state.rebound.values() for each in target)
+    jits = [each.original for each in in_place if each.name == "jit"]
     if not was_installed and jits and (late := too_late_for(jits)):
         message = (
             f"safetrain.install() came too late for {', '.join(late)}. What these have already "
@@ -84,15 +84,25 @@ def uninstall() -> None:
     state.is_installed = state.strict = state.reports = False
     if _watcher in sys.meta_path:
         sys.meta_path.remove(_watcher)
-    while rebound:
-        for each in rebound.popitem()[1]:
+    while state.rebound:
+        for each in state.rebound.popitem()[1]:
             each.swap(each.ours, each.original)
 
 
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext safetrain`."""
+    install()
+
+
+def unload_ipython_extension(shell: object) -> None:
+    """`%unload_ext safetrain`."""
+    uninstall()
+
+
 def _rebind(target: str) -> None:
-    if state.is_installed and target not in rebound:
-        rebound[target] = _replacements(target)
-        for each in rebound[target]:
+    if state.is_installed and target not in state.rebound:
+        state.rebound[target] = _replacements(target)
+        for each in state.rebound[target]:
             each.swap(each.original, each.ours)
 
 

@@ -4,24 +4,26 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from safetrain._install import state
 from safetrain._install.tracebacks import hiding_our_frames
+from safetrain._types import Function
 
-Function = Callable[..., Any]
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
 
 
 class Replacement(NamedTuple):
     """`ours` for the attribute `name` of a module, or for the `impl` of one of JAX's primitives."""
 
-    owner: Any
+    owner: "ModuleType | Primitive"
     name: str
     original: Function
     ours: Function
 
     def swap(self, old: Function, new: Function) -> None:
-        """Put `new` in the place of `old`. If another's patch is there instead, it stays."""
+        """Put `new` in the place of `old`. Another library's patch of that name stays."""
         if getattr(self.owner, self.name, None) is not old:
             return
         if isinstance(self.owner, ModuleType):
@@ -35,7 +37,7 @@ def replace(module: ModuleType, name: str, make: Callable[[Function], Function])
     original = getattr(module, name)
     installed = make(original)
 
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> object:
         return (installed if state.is_installed else original)(*args, **kwargs)
 
     ours = functools.update_wrapper(hiding_our_frames(either), original, updated=())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from safetrain._install import state
 
 if TYPE_CHECKING:
-    from safetrain._compile.lines import Record
+    from safetrain._compile.report.lines import Record
 
 _OUTSIDE_THE_CACHE = (
     "JAX compiles it outside safetrain's cache, as it does for `lower`, `pmap`, an un-jitted "
@@ -32,9 +32,10 @@ def report() -> str:
     """
     if "jax" not in sys.modules:  # Importing it now would be slow, and at exit it can fail.
         return "This process has not imported JAX, so safetrain has nothing to report."
-    from safetrain._compile import lines, recompiles
+    from safetrain._compile.cache import CACHE
+    from safetrain._compile.report import lines
 
-    records, saved = lines.records(), recompiles.saved
+    records, saved = lines.records(), CACHE.saved
     made = state.compiles or sum(each.compiles for each in records)
     parts = [f"safetrain saved about {saved.total():,} compiles, and {made:,} were made."]
     parts += [f"  {count:,} saved in {kind}" for kind, count in saved.most_common()]

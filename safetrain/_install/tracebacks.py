@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from safetrain._whose import PACKAGE
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-def hiding_our_frames(fn: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+
+def hiding_our_frames(fn: Callable[P, T]) -> Callable[P, T]:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return fn(*args, **kwargs)
         except Exception as error:

@@ -1,47 +1,49 @@
 """An un-jitted Optax update under `install`: one program, where nobody could tell the difference.
 
-Any other is upstream's own. The transformations that it is built from then decide for themselves.
+Any other update is upstream's own, and each transformation inside it then decides for itself.
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
-from safetrain._compile import recompiles
-from safetrain._compile.eager import integer_power
 from safetrain._compile.keys import is_plain
-from safetrain._install.replacement import Function
+from safetrain._compile.powers import integer_power
+from safetrain._compile.report import recompiles
 from safetrain._jax.intercept import intercept
 from safetrain._jax.jaxprs import JIT, is_power
 from safetrain._jax.traces import is_staging, staging_depth
-from safetrain._optimizers.parts import Parts, in_library, library, stays_whole
-from safetrain._optimizers.recipe import Recipe, take_apart
+from safetrain._optimizers.parts import Opaque, Parts, in_library, library, stays_whole
+from safetrain._optimizers.recipe import Recipe
 from safetrain._optimizers.wrappers import Init, Update
+from safetrain._types import Args, Function, Kwargs, PyTree
 
-# These are given a count. Any other callable of the user's would get copies of the trees, with
-# their dicts sorted, and what it changed in place would be lost.
+# The arguments whose callable is given only a count. Any other callable of the user's would get
+# copies of the trees, with their dicts sorted, and what it changed in place would be lost.
 _SCHEDULES = "learning_rate", "adam_learning_rate", "step_size_fn", "weight_decay"
 
 
 def _with_unjitted_powers(radam: Function) -> Function:
     """RAdam magnifies the last bit of `b2**count` to 1%, and a compiled power rounds otherwise.
 
-    Inside control flow, such as that of `apply_if_finite`, upstream's is compiled too.
+    Inside control flow, such as that of `apply_if_finite`, upstream's power is compiled too.
     """
 
-    def power(primitive: Any, args: Any, params: Any) -> Any:
+    def power(primitive: Primitive, args: Sequence[jax.Array], params: Kwargs) -> object:
         if is_power(params["jaxpr"]) and jnp.issubdtype(jax.typeof(args[1]).dtype, jnp.integer):
             return [integer_power(jnp.asarray(args[0]), args[1])]
         return NotImplemented
 
     @functools.wraps(radam)
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make(*args: object, **kwargs: object) -> optax.GradientTransformation:
         made = radam(*args, **kwargs)
 
-        def update(*args: Any, **kwargs: Any) -> Any:
+        def update(*args: PyTree, **kwargs: PyTree) -> PyTree:
             with intercept({JIT: power} if staging_depth() == 1 else {}):
                 return made.update(*args, **kwargs)
 
@@ -56,34 +58,30 @@ library.update({each: each for each in TRACED_AS.values()})
 
 
 class LiveRecipe(Recipe):
-    """A call of upstream's own function. Only a schedule of the user's lets it be compiled."""
+    """A call of upstream's own function. Its program may call only the user's schedules."""
 
     def __init__(
-        self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], upstream: Any = None
+        self, callee: Function, args: Args, kwargs: Kwargs, upstream: object = None
     ) -> None:
+        """A pickle calls this without `upstream`."""
         super().__init__(callee, args, kwargs, upstream or callee(*args, **kwargs))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return LiveRecipe, *super().__reduce__()[1:]
 
-    @functools.cached_property
-    def first_parts(self) -> Parts | None:
+    def _split(self, callee: Function) -> Parts:
         others = [*self.args, *(v for name, v in self.kwargs.items() if name not in _SCHEDULES)]
-        try:
-            if any(map(_is_users_callable, jax.tree.leaves(others, stays_whole))):
-                return None
-            parts = take_apart(TRACED_AS.get(self.callee, self.callee), self.args, self.kwargs)
-        except (TypeError, ValueError):  # Such as a dict whose keys cannot be sorted.
-            return None
-        return None if parts is None or parts.has_numpy else parts
-
-
-def _is_users_callable(value: Any) -> bool:
-    return callable(value) and not in_library(value) and not is_plain(value)
+        for leaf in jax.tree.leaves(others, stays_whole):
+            if callable(leaf) and not in_library(leaf) and not is_plain(leaf):
+                raise Opaque
+        parts = super()._split(TRACED_AS.get(callee, callee))
+        if parts.has_numpy:
+            raise Opaque
+        return parts
 
 
 class _ByIdentity:
-    """As upstream's functions are compared and shown. A static argument then holds them weakly."""
+    """Compared and shown as upstream's function is. A static argument then holds it weakly."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
     __wrapped__: Function
@@ -93,12 +91,16 @@ class _ByIdentity:
 
 
 class PlainInit(_ByIdentity, Init):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    """Upstream's `init`, with the recipe that lets a `chain` around it be compiled."""
+
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.__wrapped__(*args, **kwargs)
 
 
 class CautiousUpdate(_ByIdentity, Update):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    """Our `update` for the calls that fit one program, and upstream's for the others."""
+
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         parts = None if is_staging() else self.recipe.parts
         if parts is not None and _fit_one_program([*args, *kwargs.values()], parts.arrays):
             return super().__call__(*args, **kwargs)
@@ -109,7 +111,7 @@ class CautiousUpdate(_ByIdentity, Update):
         return recompiles.Recompiles(None, None)  # Upstream gives no warning.
 
 
-def _fit_one_program(trees: list[Any], settings: list[Any]) -> bool:
+def _fit_one_program(trees: list[PyTree], settings: list[ArrayLike]) -> bool:
     """Whether a program would give results of the types, the order and the devices of upstream's.
 
     Upstream computes with NumPy arrays and Python numbers in double precision, and commits a result
@@ -124,7 +126,7 @@ def _fit_one_program(trees: list[Any], settings: list[Any]) -> bool:
     return len(homes) <= 1 and (len(committed) in (0, len(leaves)) or jax.device_count() == 1)
 
 
-def _is_unsorted_dict(node: Any) -> bool:
+def _is_unsorted_dict(node: object) -> bool:
     if type(node) is not dict:
         return False
     keys = list(node)

@@ -1,23 +1,24 @@
 """Try what this package assumes about JAX, once, before anything depends on it.
 
-Most of these would otherwise fail silently: the guard would see no tracers, or a program would be
+Most wrong assumptions would fail silently: the guard would see no tracers, or a program would be
 shared across settings. The checks only trace, so they start no back end and compile nothing.
 """
 
 import functools
 import gc
 import logging
-from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
 from safetrain._jax import jaxprs, originals, rules, settings, stages, traces
 from safetrain._jax.assumptions import assuming
 from safetrain._jax.intercept import intercept, untransformed
+from safetrain._types import Kwargs
 
-_X = jax.ShapeDtypeStruct((2,), np.float32)
+_VECTOR = jax.ShapeDtypeStruct((2,), np.float32)
 
 
 @functools.cache
@@ -41,22 +42,23 @@ def _expect(found: object, wanted: object) -> None:
 
 
 def _tracers() -> None:
-    seen: list[tuple[Any, bool]] = []
+    seen: list[tuple[Tracer, bool]] = []
 
-    def keep(x: Any) -> Any:
+    def keep(x: Tracer) -> Tracer:
         seen.append((x, traces.is_staging()))
         return x
 
-    def outer(x: Any) -> None:
+    def outer(x: Tracer) -> None:
         _expect(traces.trace_of(keep(x)), traces.current_trace())
         _expect(traces.may_be_dead(x), False)
         jax.jvp(keep, (x,), (x,))
         jax.vjp(keep, x)
         jax.vmap(keep)(x)
         jax.lax.map(keep, x)
+        _expect(type(traces.recorded_equations(traces.current_trace())), list)
 
     _expect(traces.is_staging(), False)
-    closed = jax.make_jaxpr(outer)(_X)
+    closed = jax.make_jaxpr(outer)(_VECTOR)
     _expect(traces.sources_of(seen[0][0]), [traces.source_of(closed)])
     top = traces.trace_of(seen[0][0])
     for tracer, staging in seen:
@@ -66,26 +68,26 @@ def _tracers() -> None:
 
 
 def _interception() -> None:
-    def intercepted(x: Any) -> None:
+    def intercepted(x: Tracer) -> None:
         with intercept({jaxprs.INTEGER_POW: lambda primitive, args, params: params["y"]}):
             _expect((jax.lax.integer_pow(x, 7), untransformed()), (7, False))
 
-    jax.make_jaxpr(intercepted)(_X)
+    jax.make_jaxpr(intercepted)(_VECTOR)
     level = get_opaque_trace_state(convention="nnx")
     with intercept({}):
         _expect((untransformed(), get_opaque_trace_state(convention="nnx")), (True, level))
 
 
 def _traced_functions() -> None:
-    def outer(captured: Any) -> None:
+    def outer(captured: Tracer) -> None:
         inner = originals.jit(lambda x, y: jax.lax.add(captured, y), donate_argnums=1)
-        traced = inner.trace(_X, _X)
+        traced = inner.trace(_VECTOR, _VECTOR)
         _expect([*map(id, jaxprs.captured_tracers(traced))], [id(captured)])
         _expect(jaxprs.donated_leaves(traced), (False, True))
 
-    jax.make_jaxpr(outer)(_X)
+    jax.make_jaxpr(outer)(_VECTOR)
     table = np.ones(2, np.float32)
-    closed = jax.make_jaxpr(originals.jit(lambda x: jax.lax.add(x, table)))(_X)
+    closed = jax.make_jaxpr(originals.jit(lambda x: jax.lax.add(x, table)))(_VECTOR)
     inner = jaxprs.inlinable_jaxpr(closed.eqns[0].primitive, closed.eqns[0].params)
     jaxpr, consts = jaxprs.consts_as_arguments(inner or closed)
     _expect((inner is None, len(jaxpr.invars) - len(consts)), (False, 1))
@@ -93,7 +95,7 @@ def _traced_functions() -> None:
 
 def _shardings() -> None:
     sharding = jax.NamedSharding(jax.sharding.AbstractMesh((1,), ("x",)), jax.P("x"))
-    given: dict[str, Any] = {"in_shardings": (None, [sharding]), "out_shardings": {"y": None}}
+    given: Kwargs = {"in_shardings": (None, [sharding]), "out_shardings": {"y": None}}
     _expect(stages.shardings_of(originals.jit(lambda x, y: None, **given)), given)
 
 
@@ -104,7 +106,7 @@ def _settings() -> None:
             keys.append((settings.trace_settings(), settings.compiler_settings()))
     for first, other, again in zip(*keys, strict=True):
         _expect((first == other, first == again), (False, True))
-    _expect(settings.is_embedded(np.float32(0)), True)  # type: ignore[arg-type]
+    _expect(settings.is_embedded(np.zeros((), np.float32)), True)
 
 
 def _rules() -> None:
@@ -113,9 +115,9 @@ def _rules() -> None:
     vjp.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
     remat = jax.checkpoint(jax.lax.sin, policy=lambda *args, **params: True)
     for fn in (jvp, vjp, remat):
-        eqn = jax.make_jaxpr(fn)(_X).eqns[-1]
+        eqn = jax.make_jaxpr(fn)(_VECTOR).eqns[-1]
         _expect(rules.rule_key(eqn), None)
-    relu = jax.make_jaxpr(jax.nn.relu)(_X).eqns[-1]
+    relu = jax.make_jaxpr(jax.nn.relu)(_VECTOR).eqns[-1]
     if rules.rule_key(relu) is None:
         logging.getLogger("safetrain").warning(
             "safetrain does not recognise the derivative rules of jax %s. Results are right, but "

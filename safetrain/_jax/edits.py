@@ -8,6 +8,7 @@ drops the computation that the answer switches off.
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from safetrain._jax import jaxprs
-from safetrain._jax.jaxprs import AnyJaxpr
+from safetrain._jax.jaxprs import J
 
 
 class Edit(enum.Enum):
@@ -32,31 +33,33 @@ Edits: TypeAlias = tuple[tuple[int, "Edit | tuple[Edits, ...]"], ...]
 """The index of each equation that changes, with its edit, or with the edits of its inner jaxprs."""
 
 
-def edited(jaxpr: AnyJaxpr, edits: Edits, done: dict[Any, AnyJaxpr] | None = None) -> Any:
+def edited(jaxpr: J, edits: Edits, done: dict[tuple[int, Edits], Any] | None = None) -> J:
     """`jaxpr` after `edits`. An inner function that is called many times stays one function."""
+    if not edits:
+        return jaxpr
     done = {} if done is None else done
-    if edits and (id(jaxpr), edits) not in done:
-        eqns, by_index = [], dict(edits)
-        for index, eqn in enumerate(jaxprs.open_jaxpr(jaxpr)[0].eqns):
-            edit = by_index.get(index)
-            if isinstance(edit, tuple):
+    if (id(jaxpr), edits) not in done:
+        eqns = [[eqn] for eqn in jaxprs.open_jaxpr(jaxpr)[0].eqns]
+        for index, edit in edits:
+            (eqn,) = eqns[index]
+            if isinstance(edit, Edit):
+                eqns[index] = _REPLACEMENTS[edit](eqn)
+            else:
                 pairs = zip(jaxprs.inner_jaxprs(eqn.params), edit, strict=True)
                 inner = [edited(*pair, done) for pair in pairs]
-                eqns.append(eqn.replace(params=jaxprs.with_inner_jaxprs(eqn.params, inner)))
-            else:
-                eqns += [eqn] if edit is None else _REPLACEMENTS[edit](eqn)
-        done[id(jaxpr), edits] = jaxprs.replaced(jaxpr, eqns=eqns)
-    return done[id(jaxpr), edits] if edits else jaxpr
+                eqns[index] = [eqn.replace(params=jaxprs.with_inner_jaxprs(eqn.params, inner))]
+        done[id(jaxpr), edits] = jaxprs.replaced(jaxpr, eqns=[*itertools.chain(*eqns)])
+    return done[id(jaxpr), edits]
 
 
 def is_division(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is one that XLA may turn into a product."""
-    aval: Any = eqn.outvars[0].aval if eqn.primitive is jaxprs.DIV else None
-    return aval is not None and aval.dtype in (np.float16, np.float32, np.float64)
+    """Whether `eqn` is a division that XLA may turn into a product."""
+    dtypes = np.float16, np.float32, np.float64
+    return eqn.primitive is jaxprs.DIV and jaxprs.array_type(eqn.outvars[0]).dtype in dtypes
 
 
 def as_unjitted(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr`, dividing scalars by literals as un-jitted code does: outside its control flow."""
+    """`jaxpr`, dividing scalars by literals exactly outside its control flow, as un-jitted code."""
     edits = [
         (index, Edit.EXACTLY)
         for index, eqn in enumerate(jaxpr.eqns)
@@ -67,7 +70,7 @@ def as_unjitted(jaxpr: Jaxpr) -> Jaxpr:
 
 def _by_reciprocal(eqn: JaxprEqn) -> list[JaxprEqn]:
     dividend, divisor = eqn.invars
-    reciprocal, product = Var(divisor.aval), _equation_of(jax.lax.mul, 0.0)
+    reciprocal, product = Var(divisor.aval), jaxprs.sample_equation(jax.lax.mul, 0.0, 0.0)
     return [
         eqn.replace([divisor], [reciprocal], jaxprs.INTEGER_POW, {"y": -1}),
         eqn.replace([dividend, reciprocal], eqn.outvars, product.primitive, product.params),
@@ -75,9 +78,9 @@ def _by_reciprocal(eqn: JaxprEqn) -> list[JaxprEqn]:
 
 
 def _exactly(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """A scalar divisor becomes NaN where the dividend is NaN, which hides from XLA what it is."""
+    """Hide a scalar divisor's value from XLA, by replacing it with NaN if the dividend is NaN."""
     dividend, divisor = eqn.invars
-    aval: Any = eqn.outvars[0].aval
+    aval = jaxprs.array_type(eqn.outvars[0])
     if aval.shape:
         return [eqn]
     is_nan, hidden = Var(aval.update(dtype=np.dtype(bool), weak_type=False)), Var(aval)
@@ -89,10 +92,11 @@ def _exactly(eqn: JaxprEqn) -> list[JaxprEqn]:
 
 
 def _always(answer: bool, eqn: JaxprEqn) -> list[JaxprEqn]:
-    """`compared | True` or `compared & False`: XLA folds it, and it has the comparison's type."""
-    aval: Any = eqn.outvars[0].aval
+    """Fix a comparison's answer as `compared | True` or `compared & False`, which XLA folds."""
+    aval = jaxprs.array_type(eqn.outvars[0])
     compared, decided = Var(aval), Var(aval.update(weak_type=False))
-    logic = _equation_of(jax.lax.bitwise_or if answer else jax.lax.bitwise_and, answer)
+    operation = jax.lax.bitwise_or if answer else jax.lax.bitwise_and
+    logic = jaxprs.sample_equation(operation, answer, answer)
     constant = Literal(np.bool_(answer), logic.invars[0].aval)
     as_before = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return [
@@ -100,12 +104,6 @@ def _always(answer: bool, eqn: JaxprEqn) -> list[JaxprEqn]:
         eqn.replace([compared, constant], [decided], logic.primitive, logic.params),
         eqn.replace([decided], eqn.outvars, jaxprs.CONVERT, as_before),
     ]
-
-
-@functools.cache
-def _equation_of(operation: Callable[[Any, Any], Any], operand: float) -> JaxprEqn:
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jaxprs.NO_MESH):
-        return jax.make_jaxpr(operation)(operand, operand).eqns[-1]
 
 
 _REPLACEMENTS: dict[Edit, Callable[[JaxprEqn], list[JaxprEqn]]] = {

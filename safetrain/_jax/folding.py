@@ -1,12 +1,13 @@
 """Compute with constants on the host, as XLA does while it compiles."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
+from numpy.typing import ArrayLike
 
 Scalar: TypeAlias = np.ndarray
 """An array without dimensions."""
@@ -21,14 +22,14 @@ COMPARISONS: dict[str, np.ufunc] = {
 }
 
 
-def _divide(dividend: Scalar, divisor: Scalar) -> Any:
+def _divide(dividend: Scalar, divisor: Scalar) -> Scalar:
     if is_float(dividend.dtype):
         return dividend / divisor
     return (dividend - np.fmod(dividend, divisor)) // divisor  # Towards zero.
 
 
 _SAME_IN_NUMPY = "add abs ceil cos exp expm1 floor log log1p sign sin sqrt square tanh"
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., ArrayLike]] = {
     **COMPARISONS,
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     "add_any": np.add,
@@ -50,17 +51,17 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sub": np.subtract,
 }
-"""By the name of JAX's primitive."""
+"""NumPy's version of each elementwise primitive, by the primitive's name."""
 
 
 @functools.cache
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: Hashable) -> bool:
     """Whether `dtype` is a real or complex floating-point type."""
     return isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def fold(eqn: JaxprEqn, operands: Sequence[Scalar]) -> Scalar | None:
-    """Each element of the result of `eqn`, or None where NumPy and XLA might disagree."""
+    """What `eqn` computes from `operands`, or None where NumPy and XLA might disagree."""
     name, aval = eqn.primitive.name, eqn.outvars[0].aval
     dtype = getattr(aval, "dtype", None)
     if name not in ELEMENTWISE or not isinstance(dtype, np.dtype):

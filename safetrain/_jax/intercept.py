@@ -6,41 +6,44 @@ makes no tracers: concrete values stay concrete, so any Python runs under it unc
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import jax.extend.core as jex
+from jax.core import Trace
 
+from safetrain._jax.jaxprs import EqnParams
 from safetrain._jax.traces import EVAL_TRACE, current_trace
 
-Handler = Callable[[Any, Any, dict[str, Any]], Any]
+Handler = Callable[[jex.Primitive, Sequence[Any], EqnParams], object]
 """`(primitive, args, params) -> results`, or `NotImplemented` to leave the call to JAX."""
 
 
-class _Intercept(jax.core.Trace):
-    def __init__(self, parent: Any, handlers: Mapping[Any, Handler]) -> None:
+class _Intercept(Trace):
+    def __init__(self, parent: Any, handlers: Mapping[jex.Primitive, Handler]) -> None:
         super().__init__()
         self.parent_trace = parent
         self.requires_low = parent.requires_low
         self._handlers = handlers
 
     @property
-    def _weakref(self) -> Any:
-        """Flax refuses to change a Variable at another trace level, and this is no level.
+    def _weakref(self) -> "weakref.ref[Trace]":
+        """What identifies a trace. To Flax we pass for the enclosing trace, and to JAX we do not.
 
-        To JAX we must stay distinct: its dispatch would remember that jitted calls took the slow
-        way here, and go on taking it outside.
+        Flax refuses to change a Variable under another trace than the one that made it. JAX's
+        dispatch would remember that jitted calls took the slow way here, and take it outside too.
         """
         is_for_flax = sys._getframe(1).f_code is jex.get_opaque_trace_state.__code__
         return _outside_interception(self)._weakref if is_for_flax else self._own_weakref
 
     @_weakref.setter
-    def _weakref(self, ref: "weakref.ref[_Intercept]") -> None:
+    def _weakref(self, ref: "weakref.ref[Trace]") -> None:
         self._own_weakref = ref
 
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+    def process_primitive(
+        self, primitive: jex.Primitive, args: Sequence[object], params: EqnParams, /
+    ) -> object:
         handler = self._handlers.get(primitive)
         if handler is not None:
             with jex.set_current_trace(self.parent_trace):
@@ -49,27 +52,27 @@ class _Intercept(jax.core.Trace):
                 return results
         return self.parent_trace.process_primitive(primitive, args, params)
 
-    def stage_value(self, value: Any) -> Any:
+    def stage_value(self, value: object) -> object:
         return self.parent_trace.stage_value(value)
 
-    def process_call(self, *args: Any, **kwargs: Any) -> Any:  # Before jax 0.12.
+    def process_call(self, *args: object, **kwargs: object) -> object:  # Before jax 0.12.
         return self.parent_trace.process_call(*args, **kwargs)
 
-    def process_shard_map(self, *args: Any, **kwargs: Any) -> Any:
+    def process_shard_map(self, *args: object, **kwargs: object) -> object:
         return self.parent_trace.process_shard_map(*args, **kwargs)
 
-    def process_custom_jvp_call(self, *args: Any, **kwargs: Any) -> Any:
+    def process_custom_jvp_call(self, *args: object, **kwargs: object) -> object:
         return self.parent_trace.process_custom_jvp_call(*args, **kwargs)
 
-    def process_custom_vjp_call(self, *args: Any, **kwargs: Any) -> Any:
+    def process_custom_vjp_call(self, *args: object, **kwargs: object) -> object:
         return self.parent_trace.process_custom_vjp_call(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.parent_trace, name)
 
 
 @contextmanager
-def intercept(handlers: Mapping[Any, Handler]) -> Iterator[None]:
+def intercept(handlers: Mapping[jex.Primitive, Handler]) -> Iterator[None]:
     """Send each primitive in `handlers` to its handler, which runs outside the interception."""
     with jex.set_current_trace(_Intercept(current_trace(), handlers)):
         yield
@@ -80,7 +83,7 @@ def untransformed() -> bool:
     return _outside_interception(jex.find_top_trace(())) is EVAL_TRACE
 
 
-def _outside_interception(trace: Any) -> Any:
+def _outside_interception(trace: Trace) -> Trace:
     while type(trace) is _Intercept:
         trace = trace.parent_trace
     return trace

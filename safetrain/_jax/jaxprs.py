@@ -8,22 +8,24 @@ import functools
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.extend.core as jex
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval
+from jax.typing import ArrayLike
 
 from safetrain._jax.assumptions import assuming
+from safetrain._types import Function
 
 with assuming("jax.extend.core has the jaxpr types and the primitives that it had"):
     JAXPR_TYPES = (Jaxpr, jex.ClosedJaxpr)
     JIT = jex.primitives.jit_p
     CUSTOM_JVP = jex.primitives.custom_jvp_call_p
-    CUSTOM_VJP = jex.primitives.custom_vjp_call_p
+    CUSTOM_DERIVATIVES = (CUSTOM_JVP, jex.primitives.custom_vjp_call_p)
     CONTROL_FLOW = (jex.primitives.cond_p, jex.primitives.scan_p, jex.primitives.while_p)
     REMAT = jex.primitives.remat_p
     INTEGER_POW = jex.primitives.integer_pow_p
@@ -34,6 +36,11 @@ with assuming("jax.extend.core has the jaxpr types and the primitives that it ha
     CONVOLUTION = jex.primitives.conv_general_dilated_p
 
 AnyJaxpr: TypeAlias = "Jaxpr | jex.ClosedJaxpr"
+Atom: TypeAlias = jex.Var | jex.Literal
+"""An operand of an equation, or a result of a jaxpr."""
+EqnParams: TypeAlias = dict[str, Any]
+"""An equation's parameters. Each primitive has names and types of its own."""
+J = TypeVar("J", bound=AnyJaxpr)
 
 NO_MESH = jax.sharding.AbstractMesh((), ())
 _HOST_EFFECTS = ("DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect")
@@ -45,7 +52,7 @@ def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
     return inner, list(getattr(jaxpr, "consts", ()))
 
 
-def replaced(jaxpr: AnyJaxpr, consts: Sequence[Any] | None = None, **fields: Any) -> Any:
+def replaced(jaxpr: AnyJaxpr, consts: Sequence[object] | None = None, **fields: object) -> Any:
     """A copy of `jaxpr`, of the same class, with other `eqns`, `outvars` or constants."""
     inner, old_consts = open_jaxpr(jaxpr)
     inner = inner.replace(**fields)
@@ -54,14 +61,14 @@ def replaced(jaxpr: AnyJaxpr, consts: Sequence[Any] | None = None, **fields: Any
     return jex.ClosedJaxpr(inner, old_consts if consts is None else consts)
 
 
-def with_first_inputs(jaxpr: AnyJaxpr, first: Sequence[jex.Var], **fields: Any) -> Any:
-    """As `replaced`, with more inputs before its own."""
+def with_first_inputs(jaxpr: J, first: Sequence[jex.Var], **fields: object) -> J:
+    """As `replaced`, with the inputs `first` before the jaxpr's own."""
     inner = open_jaxpr(jaxpr)[0]
     info = inner.debug_info._replace(arg_names=None)
-    return replaced(jaxpr, invars=[*first, *inner.invars], debug_info=info, **fields)
+    return replaced(jaxpr, None, invars=[*first, *inner.invars], debug_info=info, **fields)
 
 
-def inner_jaxprs(params: dict[str, Any]) -> list[AnyJaxpr]:
+def inner_jaxprs(params: EqnParams) -> list[AnyJaxpr]:
     """The jaxprs among an equation's parameters, in the order of `map_inner_jaxprs`."""
     found: list[AnyJaxpr] = []
     for name in sorted(params):
@@ -70,25 +77,28 @@ def inner_jaxprs(params: dict[str, Any]) -> list[AnyJaxpr]:
     return found
 
 
-def map_inner_jaxprs(fn: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -> dict[str, Any]:
+def map_inner_jaxprs(fn: Callable[[AnyJaxpr], AnyJaxpr], params: EqnParams) -> EqnParams:
     """An equation's parameters, with `fn` applied to each jaxpr among them."""
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         if isinstance(value, tuple) and any(isinstance(item, JAXPR_TYPES) for item in value):
-            return getattr(type(value), "_make", tuple)([_if_jaxpr(fn, item) for item in value])
-        return _if_jaxpr(fn, value)
+            items = [fn(item) if isinstance(item, JAXPR_TYPES) else item for item in value]
+            return getattr(type(value), "_make", tuple)(items)
+        return fn(value) if isinstance(value, JAXPR_TYPES) else value
 
     return params | {name: convert(params[name]) for name in sorted(params)}
 
 
-def with_inner_jaxprs(params: dict[str, Any], inner: Sequence[AnyJaxpr]) -> dict[str, Any]:
+def with_inner_jaxprs(params: EqnParams, inner: Sequence[AnyJaxpr]) -> EqnParams:
     """An equation's parameters, with `inner` in place of its `inner_jaxprs`."""
     remaining = iter(inner)
     return map_inner_jaxprs(lambda _: next(remaining), params)
 
 
-def _if_jaxpr(fn: Callable[[AnyJaxpr], AnyJaxpr], value: Any) -> Any:
-    return fn(value) if isinstance(value, JAXPR_TYPES) else value
+def array_type(atom: Atom) -> jax.core.ShapedArray:
+    """The type of an atom that is known to be an array, as a literal is."""
+    assert isinstance(atom.aval, jax.core.ShapedArray)
+    return atom.aval
 
 
 def all_equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
@@ -108,7 +118,7 @@ def consts_as_arguments(closed: AnyJaxpr) -> tuple[Jaxpr, list[Any]]:
 
 
 def taking_consts(closed: AnyJaxpr, first: Sequence[jex.Var]) -> AnyJaxpr:
-    """`closed` without constants. Before its inputs it takes `first`, with their variables."""
+    """`closed`, taking the inputs `first` before its own. Its constants must be among `first`."""
     jaxpr = consts_as_arguments(closed)[0]
     return jex.ClosedJaxpr(jaxpr.replace(invars=[*first, *open_jaxpr(closed)[0].invars]), [])
 
@@ -119,14 +129,14 @@ def used_inputs(closed: AnyJaxpr) -> list[bool]:
     return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(consts) :])
 
 
-def swap_consts(closed: AnyJaxpr, new_by_id: dict[int, Any]) -> None:
+def swap_consts(closed: AnyJaxpr, new_by_id: Mapping[int, object]) -> None:
     """Give `closed`, which must be ours alone, equal constants in place of its own."""
-    consts: Any = getattr(closed, "consts", [])
+    consts = getattr(closed, "consts", [])
     consts[:] = [new_by_id.get(id(const), const) for const in consts]
 
 
-def captured_tracers(traced: jax.stages.Traced) -> list[Any]:
-    """What `jit` made leading arguments of, which it does to all constants if one is a tracer."""
+def captured_tracers(traced: jax.stages.Traced) -> list[jax.Array]:
+    """The constants that `jit` has made leading arguments: all of them, if any is a tracer."""
     return list(traced._consts)
 
 
@@ -150,14 +160,14 @@ def has_unusable_donation(traced: jax.stages.Traced) -> bool:
 
 
 def being_compiled() -> "AnyJaxpr | None":
-    """For a listener to JAX's compile event, which names no jaxpr: that of a jitted call."""
+    """The jaxpr of the jitted call that JAX is compiling. JAX's compile event names no jaxpr."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "_pjit_call_impl_python":
             return frame.f_locals.get("jaxpr")
     return None
 
 
-def inlinable_jaxpr(primitive: jex.Primitive, params: dict[str, Any]) -> Jaxpr | None:
+def inlinable_jaxpr(primitive: jex.Primitive, params: EqnParams) -> Jaxpr | None:
     """The body of an inner `jit` that says nothing about shardings."""
     if primitive is not JIT:
         return None
@@ -180,8 +190,8 @@ def with_weak_type(array: jax.Array | np.ndarray) -> jax.Array:
     return CONVERT.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
-def on_host(constant: Any) -> Any:
-    """A literal's value or a captured array. Like JAX's own reading, this is no transfer."""
+def on_host(constant: ArrayLike) -> ArrayLike:
+    """Fetch a literal's value or a captured array. As in JAX, no transfer guard objects."""
     if not isinstance(constant, jax.Array):
         return constant
     with jax.core.eval_context(), jax.transfer_guard("allow"):
@@ -194,37 +204,42 @@ def is_callback(eqn: JaxprEqn) -> bool:
 
 
 def has_only_host_effects(jaxpr: Jaxpr) -> bool:
-    """Whether its effects, if any, are those of prints and callbacks."""
+    """Whether the effects of `jaxpr`, if any, are those of prints and callbacks."""
     return all(type(effect).__name__ in _HOST_EFFECTS for effect in jaxpr.effects)
 
 
 def has_rule(eqn: JaxprEqn) -> bool:
     """Whether `eqn` holds Python that a transformation runs: a derivative or a remat policy."""
     is_remat = "prevent_cse" in eqn.params and eqn.params.get("policy") is not None
-    return is_remat or eqn.primitive is CUSTOM_JVP or eqn.primitive is CUSTOM_VJP
+    return is_remat or eqn.primitive in CUSTOM_DERIVATIVES
 
 
-def params_without_rule(eqn: JaxprEqn) -> dict[str, Any]:
-    """The parameters that say what such an equation computes when it is only run."""
+def params_without_rule(eqn: JaxprEqn) -> EqnParams:
+    """The parameters that say what an equation with a rule computes when it is only run."""
     if "policy" in eqn.params:
         return {**eqn.params, "policy": None}
     return {"call_jaxpr": eqn.params["call_jaxpr"]}
 
 
 def without_rule(eqn: JaxprEqn) -> JaxprEqn:
-    """An equation that computes the same, and must not be differentiated."""
+    """An equation that computes what `eqn` does without its rule. It cannot be differentiated."""
     if "policy" in eqn.params:
         return eqn.replace(params=params_without_rule(eqn))
-    blank = _call_with_refusing_rule()
+    blank = sample_equation(_call_with_refusing_rule, 0.0)
     return eqn.replace(primitive=CUSTOM_JVP, params={**blank.params, **params_without_rule(eqn)})
 
 
-@functools.cache
-def _call_with_refusing_rule() -> JaxprEqn:
-    def refuse(primals: Any, tangents: Any) -> Any:
+def _call_with_refusing_rule(x: jax.Array) -> jax.Array:
+    def refuse(primals: object, tangents: object) -> NoReturn:
         raise AssertionError("A program shared without its derivative rules was differentiated.")
 
     call = jax.custom_jvp(lambda x: x)
     call.defjvp(refuse)
-    with jax.core.eval_context():
-        return jax.make_jaxpr(call)(0.0).eqns[0]
+    return call(x)
+
+
+@functools.cache
+def sample_equation(fn: Function, *args: float) -> JaxprEqn:
+    """The last equation of `fn(*args)`, for its parameters, whose types JAX keeps private."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(NO_MESH):
+        return jax.make_jaxpr(fn)(*args).eqns[-1]

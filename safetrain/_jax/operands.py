@@ -1,12 +1,12 @@
 """How an equation passes operands to the jaxprs inside it, such as a loop's body.
 
-Each primitive counts its operands in parameters of its own. One that is not listed here takes none.
+Each primitive counts its operands in parameters of its own, so we can give further operands only to
+the primitives that are listed here.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -15,18 +15,17 @@ from safetrain._jax import jaxprs, originals, rules
 
 T = TypeVar("T")
 
-_CALLS = frozenset({"call", "closed_call", "eval_jaxpr"})
-_KNOWN = _CALLS | {"jit", "scan", "while", "cond", "remat2", "shard_map"}
+_CALLS = frozenset({"call", "closed_call", "eval_jaxpr", "jit", "remat2", "shard_map"})
+_CALLS_AND_CONTROL_FLOW = _CALLS | {"scan", "while", "cond"}
 
 
 def is_call(eqn: JaxprEqn) -> bool:
     """Whether `eqn` gives its operands to one jaxpr, and has that jaxpr's results."""
-    is_custom = eqn.primitive is jaxprs.CUSTOM_JVP or eqn.primitive is jaxprs.CUSTOM_VJP
-    return is_custom or eqn.primitive.name in _KNOWN - {"scan", "while", "cond"}
+    return eqn.primitive in jaxprs.CUSTOM_DERIVATIVES or eqn.primitive.name in _CALLS
 
 
 def barriers(eqn: JaxprEqn) -> Sequence[bool]:
-    """For each operand of a call, whether XLA is kept from seeing it, as in a recomputation."""
+    """For each operand of a call, whether a barrier hides it from XLA, as under `checkpoint`."""
     hidden = eqn.params.get("differentiated", False) and eqn.params["prevent_cse"]
     return hidden if isinstance(hidden, tuple) else [bool(hidden)] * len(eqn.invars)
 
@@ -46,33 +45,34 @@ def of_loop(eqn: JaxprEqn, operands: list[T]) -> tuple[list[T], list[T], list[T]
 
 
 def takes_operands(eqn: JaxprEqn) -> bool:
-    """Whether `with_operands` can extend `eqn`, once any rule of the user's is taken out of it."""
-    if eqn.primitive is jaxprs.CUSTOM_JVP or eqn.primitive is jaxprs.CUSTOM_VJP:
+    """Whether `with_operands` can extend `eqn`, once a user's derivative rule is taken out."""
+    if eqn.primitive in jaxprs.CUSTOM_DERIVATIVES:
         return rules.rule_key(eqn) is None  # JAX's own rule expects the operands that it has.
     # An effect on a reference may name it by its place among the operands.
-    return eqn.primitive.name in _KNOWN and all(
+    return eqn.primitive.name in _CALLS_AND_CONTROL_FLOW and all(
         type(atom.aval) is jax.core.ShapedArray for atom in eqn.invars
     )
 
 
 def with_operands(eqn: JaxprEqn, extra: Sequence[Var]) -> JaxprEqn:
-    """`eqn`, passing `extra` to each of its jaxprs, which must already take them first."""
+    """`eqn`, passing `extra` to each of its jaxprs, which must already take `extra` first."""
     params, old, count = dict(eqn.params), eqn.invars, len(extra)
     operands = [*extra, *old]
 
-    def prepend(name: str, value: Any) -> None:
+    def prepend(name: str, value: object) -> None:
         params[name] = (*[value] * count, *params[name])
 
     match eqn.primitive.name:
         case "jit":
             for name in ("in_shardings", "in_layouts", "donated_invars"):
-                prepend(name, _plain_params()[name][0])
+                prepend(name, jaxprs.sample_equation(_plain_jit, 0.0).params[name][0])
         case "scan" if "num_consts" in params:  # Before jax 0.11.
             params["num_consts"] += count
         case "scan":
             consts, carry, xs = params["ft_in"].unpack()
-            group, one = type(_plain_params()["ft_in"]), _plain_params()["ft_in"].unpack()[1]
-            params["ft_in"] = group(group(*[one] * count, consts), carry, xs)
+            sample = jaxprs.sample_equation(_plain_scan, 0.0).params["ft_in"]
+            group, scalar = type(sample), sample.unpack()[1]
+            params["ft_in"] = group(group(*[scalar] * count, consts), carry, xs)
         case "while":
             split = params["cond_nconsts"]
             operands = [*extra, *old[:split], *extra, *old[split:]]
@@ -87,13 +87,9 @@ def with_operands(eqn: JaxprEqn, extra: Sequence[Var]) -> JaxprEqn:
     return eqn.replace(invars=operands, params=params)
 
 
-@functools.cache
-def _plain_params() -> dict[str, Any]:
-    """The parameters of a `jit` and of a `scan` that take one scalar. Their types are private."""
+def _plain_jit(x: jax.Array) -> jax.Array:
+    return originals.jit(lambda x: -x)(x)
 
-    def both(x: Any) -> Any:
-        return originals.jit(lambda x: -x)(x), jax.lax.scan(lambda c, _: (-c, None), x, length=2)
 
-    with jax.core.eval_context():
-        call, *_, loop = jax.make_jaxpr(both)(0.0).eqns
-    return {**call.params, **loop.params}
+def _plain_scan(x: jax.Array) -> object:
+    return jax.lax.scan(lambda carry, _: (-carry, None), x, length=2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from safetrain._jax import originals
 
-# These change what JAX reports, and not what it compiles. Any other setting may.
+# These settings change what JAX reports. Any other setting may change what it compiles.
 _DIAGNOSTICS = (
     "jax_array_garbage_collection_guard",
     "jax_check_tracer_leaks",
@@ -22,8 +22,8 @@ _DIAGNOSTICS = (
     "jax_traceback_filtering",
     "jax_transfer_guard",
 )
-_config: Any = jax.config  # It makes its attributes at run time.
-_first_seen: dict[str, object] = {}
+_config: Any = jax.config  # Its attributes are made at run time, out of mypy's sight.
+_first_seen: dict[str, object] = {}  # The value of each setting when we first read it.
 
 
 @jax.tree_util.register_static
@@ -53,7 +53,7 @@ def compiler_settings() -> frozenset[tuple[str, str]]:
 
 @functools.cache
 def clear_with_jax(clear: Callable[[], None]) -> object:
-    """Have JAX call `clear` when it clears its own caches. It holds the result weakly."""
+    """Have JAX call `clear` when it clears its own caches. JAX holds the result weakly."""
     cache: Any = functools.cache(clear)  # Has the methods that JAX expects of a cache.
     cache.cache_clear = clear
     jax.extend.backend.register_backend_cache(cache, "safetrain's programs")

@@ -1,1 +1,1 @@
-"""Linen layers, and the loop that both `Repeat`s share."""
+"""`Sequential`, and the `Repeat` of Linen and of NNX with the loop that they share."""

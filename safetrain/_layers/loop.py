@@ -1,7 +1,6 @@
-"""The loop over stacked layers that Linen's and NNX's `Repeat` share."""
+"""What Linen's and NNX's `Repeat` share: their methods, and the loop over stacked layers."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,19 +8,49 @@ import numpy as np
 from safetrain._compile.dispatch import run_traced
 from safetrain._jax.convolution import with_loop_convolutions
 from safetrain._jax.settings import jit_is_disabled
-from safetrain._jax.traces import is_staging
+from safetrain._jax.traces import current_trace, freed_on_error, is_staging
 from safetrain._support import check_count, is_array
+from safetrain._types import Args, Function, Kwargs, PyTree
 from safetrain.errors import InvalidArgumentError
 
-Layer = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], tuple[Any, Any, Any]]
+Layer = Callable[[PyTree, PyTree, Args, Kwargs], tuple[PyTree, PyTree, PyTree]]
 """`(its variables, shared state, args, kwargs) -> (result, changed variables, shared state)`."""
 
+_CarryKeys = int | tuple[int, ...] | dict[str, str]
+"""The carry, with the position or keyword of each argument in place of that argument."""
 
-class _Spread(Exception):
-    """The block returns several of its arguments, which all belong to the carry."""
+
+class RepeatBase:
+    """The methods of a `Repeat`, for a subclass that implements `_run` with `run_layers`."""
+
+    n: int
+    remat: bool | Callable[..., bool]
+    return_layers: bool
+
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
+        return self._run("__call__", False, args, kwargs)
+
+    def in_order(self, method: str | Function, /, *args: object, **kwargs: object) -> PyTree:
+        """Run the block's `method`, a name or a function, from the first layer to the last."""
+        return self._run(method, False, args, kwargs)
+
+    def in_reverse(self, method: str | Function, /, *args: object, **kwargs: object) -> PyTree:
+        """Run the block's `method`, a name or a function, from the last layer to the first."""
+        return self._run(method, True, args, kwargs)
+
+    def inverse(self, *args: object, **kwargs: object) -> PyTree:
+        """Short for `in_reverse("inverse", ...)`."""
+        return self._run("inverse", True, args, kwargs)
+
+    def _run(self, method: str | Function, reverse: bool, args: Args, kwargs: Kwargs) -> PyTree:
+        raise NotImplementedError
 
 
-def check_options(n: Any, remat: Any) -> None:
+class _WiderCarry(Exception):
+    """The block returns several of its arguments. The exception holds their `_CarryKeys`."""
+
+
+def check_options(n: object, remat: object) -> None:
     check_count("n", n)
     if not isinstance(remat, bool) and not callable(remat):
         raise InvalidArgumentError(
@@ -30,21 +59,18 @@ def check_options(n: Any, remat: Any) -> None:
 
 
 def run_layers(
+    options: RepeatBase,
     layer: Layer,
-    stacked: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    n: int,
-    remat: Any,
+    stacked: PyTree,
+    arguments: tuple[Args, Kwargs],
     reverse: bool,
-    return_layers: bool,
-    shared: Any = None,
-) -> tuple[Any, Any, Any]:
+    shared: PyTree = None,
+) -> tuple[PyTree, PyTree, PyTree]:
     """Apply `layer` to each slice of `stacked`, passing `shared` from each layer to the next.
 
     Returns the result, the stacked changes, and the last `shared`.
     """
+    n, remat, return_layers = options.n, options.remat, options.return_layers
     for path, leaf in jax.tree.leaves_with_path(stacked):
         if np.shape(leaf)[:1] != (n,):
             raise InvalidArgumentError(
@@ -52,37 +78,37 @@ def run_layers(
                 f"{np.shape(leaf)}. Use variables made for this n; see stack_layers."
             )
     # Arrays are traced and the rest stays Python, so that `train=True` can be branched on.
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves, tree = jax.tree.flatten(arguments)
     fixed = [None if is_array(leaf) else leaf for leaf in leaves]
 
-    def loop(stacked: Any, shared: Any, arrays: list[Any]) -> Any:
+    def loop(stacked: PyTree, shared: PyTree, arrays: list[jax.Array | None]) -> PyTree:
         args, kwargs = tree.unflatten(
-            [b if a is None else a for a, b in zip(arrays, fixed, strict=True)]
+            [value if array is None else array for array, value in zip(arrays, fixed, strict=True)]
         )
-        inputs = {**dict(enumerate(args)), **kwargs}
+        inputs, freeing = {**dict(enumerate(args)), **kwargs}, freed_on_error(current_trace())
 
-        def scan(carried: Any) -> Any:
-            def body(state: Any, variables: Any) -> Any:
+        def scan(keys: _CarryKeys) -> PyTree:
+            def body(state: tuple[PyTree, PyTree], variables: PyTree) -> tuple[PyTree, PyTree]:
                 carry, shared = state
-                given = {**inputs, **_by_place(carry, carried)}
+                given = {**inputs, **_by_key(carry, keys)}
                 positional = tuple(given.pop(i) for i in range(len(args)))
                 result, changes, shared = layer(variables, shared, positional, given)
-                _check_carry(carry, result, inputs if carried == 0 else {})
+                _check_carry(carry, result, inputs if keys == 0 else {})
                 return (result, shared), (changes, result if return_layers else None)
 
             if remat:
                 policy = None if remat is True else remat
-                body = jax.checkpoint(body, prevent_cse=False, policy=policy)
-            first = inputs.get(0) if carried == 0 else jax.tree.map(inputs.get, carried)
-            return jax.lax.scan(body, (first, shared), stacked, length=n, reverse=reverse)
+                body = jax.checkpoint(freeing(body), prevent_cse=False, policy=policy)
+            first = jax.tree.map(inputs.get, keys)
+            return jax.lax.scan(freeing(body), (first, shared), stacked, length=n, reverse=reverse)
 
         try:
-            return scan(0)
-        except _Spread as spread:
-            (places,) = spread.args
-        return scan(places)
+            return scan(0)  # The carry is the first argument, unless the block returns more.
+        except _WiderCarry as wider:
+            (keys,) = wider.args
+        return scan(keys)
 
-    def repeat(*args: Any) -> Any:
+    def repeat(*args: PyTree) -> PyTree:
         return with_loop_convolutions(loop, *args)
 
     arrays = [leaf if is_array(leaf) else None for leaf in leaves]
@@ -93,20 +119,22 @@ def run_layers(
     return (result, layers) if return_layers else result, changes, shared
 
 
-def _by_place(carry: Any, places: Any) -> dict[Any, Any]:
-    if places == 0:
+def _by_key(carry: PyTree, keys: _CarryKeys) -> dict[int | str, PyTree]:
+    """The arguments that make up `carry`, by their position or keyword."""
+    if keys == 0:
         return {} if carry is None else {0: carry}
-    return dict(carry if isinstance(places, dict) else enumerate(carry))
+    return dict(carry if isinstance(keys, dict) else enumerate(carry))
 
 
-def _check_carry(carry: Any, result: Any, inputs: dict[Any, Any]) -> None:
+def _check_carry(carry: PyTree, result: PyTree, inputs: dict[int | str, object]) -> None:
+    """Raises `_WiderCarry` if `result` fills several of `inputs`, in place of `carry` alone."""
     before, after = jax.tree.structure(carry), jax.tree.structure(result)
     if before != after:
         # As in a Sequential, a tuple fills the next layer's arguments and a dict its keywords.
         if type(result) is tuple and len(result) - 1 in inputs:
-            raise _Spread(tuple(range(len(result))))
+            raise _WiderCarry(tuple(range(len(result))))
         if type(result) is dict and 0 not in inputs and result.keys() <= inputs.keys():
-            raise _Spread({name: name for name in result})
+            raise _WiderCarry({name: name for name in result})
         raise InvalidArgumentError(
             f"Repeat's block must return what it carries, but took {before} and returned {after}. "
             "Return the same structure; for each layer's output, pass return_layers=True."

@@ -1,18 +1,19 @@
 """`safetrain.Repeat`."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.core
 import flax.linen as nn
 import jax
 
-from safetrain._layers.loop import check_options, run_layers
+from safetrain._layers.loop import RepeatBase, check_options, run_layers
+from safetrain._layers.stacking import LinenNaming
+from safetrain._support import bind_method
+from safetrain._types import Args, Function, Kwargs, PyTree
 from safetrain.errors import InvalidArgumentError
 
 
-class Repeat(nn.Module):
+class Repeat(RepeatBase, nn.Module):
     """`n` independently initialised copies of `block`, applied in turn by one compiled loop.
 
     Calling it calls `block(carry, *args, **kwargs)` for each layer, with the last result as the
@@ -48,71 +49,33 @@ class Repeat(nn.Module):
         check_options(self.n, self.remat)
         super().__post_init__()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run("__call__", False, args, kwargs)
-
-    def in_order(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the block's `method`, a name or a function, from the first layer to the last."""
-        return self._run(method, False, args, kwargs)
-
-    def in_reverse(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the block's `method`, a name or a function, from the last layer to the first."""
-        return self._run(method, True, args, kwargs)
-
-    def inverse(self, *args: Any, **kwargs: Any) -> Any:
-        """Short for `in_reverse("inverse", ...)`."""
-        return self._run("inverse", True, args, kwargs)
+    # Linen names, intercepts and captures only the methods that a module's own class holds.
+    __call__, inverse = RepeatBase.__call__, RepeatBase.inverse
+    in_order, in_reverse = RepeatBase.in_order, RepeatBase.in_reverse
 
     @nn.nowrap
-    def _run(self, method: Any, reverse: bool, args: Any, kwargs: Any) -> Any:
+    def _run(self, method: str | Function, reverse: bool, args: Args, kwargs: Kwargs) -> PyTree:
         scope = self.scope
         if scope is None:
             raise InvalidArgumentError("Repeat is not bound. Call it through `init` or `apply`.")
-        own = {name: tree["block"] for name, tree in scope.variables().items() if "block" in tree}
         # What an earlier call sowed is stacked too, so each layer appends to its own slice.
-        naming = {nn.PARTITION_NAME: self.axis_name}
+        own = {name: tree["block"] for name, tree in scope.variables().items() if "block" in tree}
         keys = {name: jax.random.split(self.make_rng(name), self.n) for name in scope.rngs}
-        method = getattr(method, "__func__", method)
-        layer = functools.partial(
-            _apply,
-            self.block.unbind()[0],
-            method=method,
-            mutable=scope.mutable,
-            flags=dict(scope.flags),
-        )
-        result, changes, _ = run_layers(
-            layer,
-            (nn.meta.remove_axis(own, 0, naming), keys),
-            args,
-            kwargs,
-            n=self.n,
-            remat=self.remat,
-            reverse=reverse,
-            return_layers=self.return_layers,
-        )
-        for name, tree in nn.meta.add_axis(changes, 0, naming).items():
+        block, mutable, flags = self.block.unbind()[0], scope.mutable, dict(scope.flags)
+
+        def layer(state: PyTree, shared: None, args: Args, kwargs: Kwargs) -> PyTree:
+            def call(scope: flax.core.Scope) -> PyTree:
+                return bind_method(block.copy(parent=scope), method)(*args, **kwargs)
+
+            variables, rngs = state
+            result = flax.core.apply(call, mutable=mutable, flags=flags)(variables, rngs=rngs)
+            result, changes = (result, {}) if mutable is False else result
+            return result, changes, None
+
+        naming = LinenNaming(self.axis_name)
+        stacked = naming.remove_axis(own), keys
+        result, changes, _ = run_layers(self, layer, stacked, (args, kwargs), reverse)
+        for name, tree in naming.add_axis(changes).items():
             if tree:
                 scope.put_variable(name, "block", tree)
         return result
-
-
-def _apply(
-    block: nn.Module,
-    state: Any,
-    shared: None,
-    args: Any,
-    kwargs: Any,
-    *,
-    method: Any,
-    mutable: Any,
-    flags: Any,
-) -> tuple[Any, Any, None]:
-    def call(scope: Any) -> Any:
-        bound = block.copy(parent=scope)
-        fn = getattr(bound, method) if isinstance(method, str) else functools.partial(method, bound)
-        return fn(*args, **kwargs)
-
-    variables, keys = state
-    result = flax.core.apply(call, mutable=mutable, flags=flags)(variables, rngs=keys)
-    result, changes = (result, {}) if mutable is False else result
-    return result, changes, None

@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 
+from safetrain._types import Function, PyTree
 from safetrain.errors import InvalidArgumentError
 
 
@@ -13,7 +14,7 @@ def _ties(sequential: nn.Sequential) -> tuple[int, ...]:
     """Each use of a module among the layers, at any depth, as the number of its first use."""
     numbers: dict[object, int] = {}
     uses = []
-    pending: list[Any] = [sequential.layers]
+    pending: list[object] = [sequential.layers]
     while pending:
         node = pending.pop()
         if isinstance(node, nn.Module):
@@ -31,10 +32,10 @@ def _ties(sequential: nn.Sequential) -> tuple[int, ...]:
 
 
 def _compare_ties_too(kind: type) -> None:
-    """Linen writes each module class an `==` that compares its fields one by one."""
-    same_fields: Any = kind.__eq__
+    """Extend the `==` that Linen writes for each module class, which compares only fields."""
+    same_fields: Callable[..., bool] = kind.__eq__
 
-    def __eq__(self: Any, other: Any) -> Any:
+    def __eq__(self: nn.Sequential, other: nn.Sequential) -> bool:
         verdict = same_fields(self, other)
         return _ties(self) == _ties(other) if verdict is True else verdict
 
@@ -57,7 +58,7 @@ class Sequential(nn.Sequential):
         True
     """
 
-    layers: Sequence[Callable[..., Any]]
+    layers: Sequence[Function]
 
     def __init_subclass__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init_subclass__(*args, **kwargs)
@@ -83,11 +84,11 @@ class Sequential(nn.Sequential):
 
     @nn.nowrap
     def setup(self) -> None:
-        # Linen has just bound `layers` to this module. They belong to it alone, and go with it.
+        # Linen has just bound `layers` to this module. Kept here, they are freed with the module.
         object.__setattr__(self, "_bound", self.layers)
 
     @nn.compact
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
         for layer in self._bound:
             result = layer(*args, **kwargs)
             if isinstance(result, dict):

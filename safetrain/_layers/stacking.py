@@ -1,42 +1,59 @@
 """Convert variables and optimizer state between a `Repeat` and the unrolled `Sequential`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, Protocol, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from safetrain._support import difference, type_name
+from safetrain._support import difference, map_nodes, type_name
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
-Path = str | Sequence[str | int]
+Tree = TypeVar("Tree")
+PathToLayers = str | Sequence[str | int]
 
 
-class LinenNaming:
-    """How Linen names a Sequential's layers and annotates a stacked axis."""
+class Naming(Protocol):
+    """How one library names the layers of a Sequential, and annotates a stacked axis."""
 
-    def __init__(self, axis_name: str | None) -> None:
-        self._annotation = {nn.PARTITION_NAME: axis_name}
+    def layers(self, node: Mapping) -> dict[int, PyTree]:
+        """Each layer's variables by its number. Empty if `node` is not a Sequential's."""
 
-    def layers(self, node: Mapping[Any, Any]) -> dict[int, Any] | None:
+    def unrolled(self, layers: list[PyTree]) -> dict[str, PyTree]:
+        """The inverse of `layers`."""
+
+    def add_axis(self, tree: PyTree) -> PyTree:
+        """`tree`, with a new leading axis in its sharding annotations."""
+
+    def remove_axis(self, tree: PyTree) -> PyTree:
+        """The inverse of `add_axis`."""
+
+
+class LinenNaming(NamedTuple):
+    """The `Naming` of Linen."""
+
+    axis_name: str | None
+
+    def layers(self, node: Mapping) -> dict[int, PyTree]:
         numbers = [str(name).removeprefix("layers_") for name in node]
         if not all(number.isdigit() and f"layers_{number}" in node for number in numbers):
-            return None
+            return {}
         return {int(number): node[f"layers_{number}"] for number in numbers}
 
-    def unrolled(self, layers: list[Any]) -> dict[Any, Any]:
+    def unrolled(self, layers: list[PyTree]) -> dict[str, PyTree]:
         return {f"layers_{i}": layer for i, layer in enumerate(layers)}
 
-    def add_axis(self, tree: Any) -> Any:
-        return nn.meta.add_axis(tree, 0, self._annotation)
+    def add_axis(self, tree: PyTree) -> PyTree:
+        return nn.meta.add_axis(tree, 0, {nn.PARTITION_NAME: self.axis_name})
 
-    def remove_axis(self, tree: Any) -> Any:
-        return nn.meta.remove_axis(tree, 0, self._annotation)
+    def remove_axis(self, tree: PyTree) -> PyTree:
+        return nn.meta.remove_axis(tree, 0, {nn.PARTITION_NAME: self.axis_name})
 
 
-def stack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> Any:
+def stack_layers(tree: Tree, path: PathToLayers = (), axis_name: str | None = None) -> Tree:
     """Convert from the layout of `Sequential([Block(), ...])` to that of `Repeat(Block(), n)`.
 
     Args:
@@ -53,7 +70,7 @@ def stack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> An
     return stack(tree, path, LinenNaming(axis_name))
 
 
-def unstack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> Any:
+def unstack_layers(tree: Tree, path: PathToLayers = (), axis_name: str | None = None) -> Tree:
     """The inverse of `stack_layers`.
 
     Examples:
@@ -64,19 +81,20 @@ def unstack_layers(tree: Any, path: Path = (), axis_name: str | None = None) -> 
     return unstack(tree, path, LinenNaming(axis_name))
 
 
-def stack(tree: Any, path: Path, naming: LinenNaming) -> Any:
-    def convert(node: Any) -> Any:
-        layers = naming.layers(node) or {}
+def stack(tree: PyTree, path: PathToLayers, naming: Naming) -> PyTree:
+    def convert(node: Mapping) -> Mapping | None:
+        if not (layers := naming.layers(node)):
+            return None
         ordered = [layers.get(i, {}) for i in range(max(layers) + 1)]
         return {"block": naming.add_axis(stack_trees(ordered))}
 
-    return _convert(tree, path, lambda node: bool(naming.layers(node)), convert, "Sequential")
+    return _convert(tree, path, convert, "Sequential")
 
 
-def stack_trees(layers: list[Any]) -> Any:
+def stack_trees(layers: list[PyTree]) -> PyTree:
     """One tree whose leaves are those of `layers`, stacked. Host arrays stay on the host."""
 
-    def types(layer: Any) -> dict[str, str]:
+    def types(layer: PyTree) -> dict[str, str]:
         leaves = jax.tree.leaves_with_path(layer)
         return {
             jax.tree_util.keystr(path): type_name(x if hasattr(x, "dtype") else np.asarray(x))
@@ -95,17 +113,16 @@ def stack_trees(layers: list[Any]) -> Any:
     )
 
 
-def unstack(tree: Any, path: Path, naming: LinenNaming) -> Any:
-    def is_repeat(node: Any) -> bool:
-        return list(node) == ["block"]
-
+def unstack(tree: PyTree, path: PathToLayers, naming: Naming) -> PyTree:
     sizes: set[tuple[int, ...]] = set()
 
-    def measure(node: Any) -> Any:
+    def measure(node: Mapping) -> Mapping | None:
+        if list(node) != ["block"]:
+            return None
         sizes.update(np.shape(leaf)[:1] for leaf in jax.tree.leaves(node))
         return node
 
-    _convert(tree, path, is_repeat, measure, "Repeat")
+    _convert(tree, path, measure, "Repeat")
     if len(sizes) != 1 or () in sizes:
         raise InvalidArgumentError(
             f"The arrays under path {path!r} have leading dimensions {sorted(sizes)}, not one row "
@@ -114,34 +131,36 @@ def unstack(tree: Any, path: Path, naming: LinenNaming) -> Any:
         )
     ((n,),) = sizes
 
-    def convert(node: Any) -> Any:
+    def convert(node: Mapping) -> Mapping | None:
+        if list(node) != ["block"]:
+            return None
         block = naming.remove_axis(node["block"])
         return naming.unrolled([jax.tree.map(lambda x, i=i: x[i], block) for i in range(n)])
 
-    return _convert(tree, path, is_repeat, convert, "Repeat")
+    return _convert(tree, path, convert, "Repeat")
 
 
 def _convert(
-    tree: Any, path: Path, matches: Callable[[Any], bool], convert: Callable[[Any], Any], what: str
-) -> Any:
-    """Convert the node at `path` in each copy of the model's tree that `tree` holds."""
-    names = (
-        [name for name in path.split("/") if name] if isinstance(path, str) else [*map(str, path)]
-    )
+    tree: PyTree, path: PathToLayers, convert: Callable[[Mapping], Mapping | None], what: str
+) -> PyTree:
+    """Convert the node at `path` in each copy of the model's tree that `tree` holds.
+
+    `convert` returns None for a node that is not the variables of a `what`.
+    """
+    names = [*filter(None, path.split("/"))] if isinstance(path, str) else [*map(str, path)]
     converted = []
 
-    def at_path(node: Any, names: list[str]) -> Any:
+    def at_path(node: PyTree, names: list[str]) -> PyTree | None:
         if not isinstance(node, Mapping):
             return None
         if not names:
-            return _rebuild(node, convert(node)) if node and matches(node) else None
+            items = convert(node)
+            return None if items is None else _rebuild(node, items)
         key = next((key for key in node if str(key) == names[0]), None)
         child = None if key is None else at_path(node[key], names[1:])
         return None if child is None else _rebuild(node, {**node, key: child})
 
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Mapping):
-            return node
+    def visit(node: Mapping) -> Mapping:
         if hasattr(node, "raw_mapping"):  # An nnx.State, whose inner levels are plain dicts.
             return _rebuild(node, visit(dict(node.raw_mapping)))
         if (result := at_path(node, names)) is not None:
@@ -151,8 +170,8 @@ def _convert(
         inside = {key for key in node if str(key).startswith("layers") or key == "block"}
         return _rebuild(node, {k: v if k in inside else search(v) for k, v in node.items()})
 
-    def search(tree: Any) -> Any:
-        return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Mapping))
+    def search(tree: PyTree) -> PyTree:
+        return map_nodes(Mapping, visit, tree)
 
     result = search(tree)
     if not converted:
@@ -163,5 +182,5 @@ def _convert(
     return result
 
 
-def _rebuild(like: Any, items: dict[Any, Any]) -> Any:
-    return type(like)(items)
+def _rebuild(node: PyTree, items: Mapping) -> Mapping:
+    return type(node)(items)

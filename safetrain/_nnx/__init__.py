@@ -1,1 +1,1 @@
-"""Layers for Flax NNX."""
+"""The drop-in `nnx` namespace, and its `jit`."""

@@ -1,4 +1,4 @@
-"""Send a call of `nnx.jit` by a shortcut if one fits it, and otherwise Flax's way."""
+"""Send a call of `nnx.jit` by a shortcut if one fits it, and otherwise through the bridge."""
 
 import contextlib
 import functools
@@ -8,23 +8,22 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import jax
 from flax import nnx
 
-from safetrain._compile import cache
+from safetrain._compile.cache import CACHE
+from safetrain._compile.call import Miss
 from safetrain._compile.dispatch import Dispatcher
-from safetrain._compile.known import Traces, outline_of
-from safetrain._compile.signature import Args, Kwargs, Miss
-from safetrain._compile.specialization import Policy, Specialization
-from safetrain._compile.static_fields import StaticObjects
-from safetrain._compile.weak_trees import WeakTrees
-from safetrain._guard.guard import EscapeGuard
+from safetrain._compile.function_state import FunctionState
+from safetrain._compile.lookup import outline_of
+from safetrain._compile.specialization import Specialization
+from safetrain._compile.weak_trees import StaticObjects, WeakTrees
 from safetrain._jax.intercept import untransformed
 from safetrain._jax.settings import jit_is_disabled
-from safetrain._nnx.bridge import Bridge, Call
-from safetrain._nnx.form import is_nnx
+from safetrain._models.form import holds_nnx
+from safetrain._nnx.bridge import Bridge, BridgedCall, Survey
 from safetrain._nnx.reader import Reader
-from safetrain._nnx.shortcut import NoShortcut, Shortcut, Watched
+from safetrain._nnx.shortcut import NoShortcut, ObservedCall, Shortcut
+from safetrain._types import Args, Function, Kwargs, PyTree
 
 _MOST_GRAPHS = 1024
 # Reentrant, because a collection can run `_forget` on a thread that holds the lock.
@@ -42,28 +41,36 @@ class _Graph:
         shortcuts: By the outline of the leaves.
     """
 
-    def __init__(self, reader: Reader, statics: Sequence[Any], dispatcher: Dispatcher) -> None:
+    def __init__(self, reader: Reader, statics: Sequence[object], dispatcher: Dispatcher) -> None:
         self.reader, self.dispatcher = reader, dispatcher
         self.statics = WeakTrees(statics, StaticObjects(tuple(statics)))
         self.shortcuts: dict[Hashable, Shortcut] = {}
 
-    def has(self, statics: Sequence[Any]) -> bool:
+    def has(self, statics: Sequence[object]) -> bool:
         try:
             return statics == self.statics.get()
-        except Exception:  # They are gone, or an `==` is that of arrays.
+        except Exception:  # The stored values have died, or an `==` compares arrays.
             return False
 
-    def read(self, arguments: Any) -> list[Any] | None:
+    def read(self, arguments: object) -> list[object] | None:
         objects = self.reader.read(arguments)
         return objects if objects is not None and self.has(self.reader.statics(objects)) else None
 
-    def shortcut_for(self, leaves: Sequence[Any]) -> Shortcut:
-        """The likeliest. Its program checks the leaves, as it checks those of any call."""
+    def shortcut_for(self, leaves: Sequence[object]) -> Shortcut:
+        """The likeliest shortcut. Its program checks the leaves, as it checks those of any call."""
         known = self.shortcuts.copy()
         found = known.get(outline_of(leaves)) if len(known) != 1 else known.popitem()[1]
         if found is None or tuple(map(type, leaves)) != found.kinds:
             raise Miss
         return found
+
+    def learn(self, call: BridgedCall, observed: ObservedCall) -> None:
+        """Add a shortcut for calls like this one, if a shortcut can repeat it."""
+        specialization = self.dispatcher.look_up(*call.pytrees)
+        if specialization is not None:
+            with contextlib.suppress(NoShortcut):
+                shortcut = Shortcut(self.reader, specialization, observed, self.statics.objects)
+                self.shortcuts[outline_of(call.inputs)] = shortcut
 
 
 class GraphDispatcher:
@@ -73,29 +80,18 @@ class GraphDispatcher:
     choice would cost a trace, and nothing else.
     """
 
-    def __init__(
-        self,
-        bridge: Bridge,
-        policy: Policy,
-        guard: EscapeGuard,
-        *,
-        traced: Traces | None = None,
-        weak_statics: bool = False,
-    ) -> None:
-        self._bridge = bridge
-        self._traced = Traces() if traced is None else traced
-        self._new_dispatcher = functools.partial(
-            Dispatcher, policy, guard, traced=self._traced, weak_statics=weak_statics
-        )
-        # With one for all graphs, only JAX's comparison says when to trace.
-        self._only = self._new_dispatcher() if policy.retraces_like_jax else None
+    def __init__(self, bridge: Bridge, state: FunctionState, weak_statics: bool = False) -> None:
+        self._bridge, self._state = bridge, state
+        self._new_dispatcher = functools.partial(Dispatcher, state, weak_statics)
+        # With one dispatcher for all graphs, only JAX's comparison says when to trace.
+        self._only = self._new_dispatcher() if state.policy.retraces_like_jax else None
         self._graphs: tuple[_Graph, ...] = ()  # The latest is first.
         self._unreadable: dict[Hashable, Dispatcher] = {}  # By the types of the arguments.
-        cache.register_user(self)
+        CACHE.also_clear(self)
 
     def clear(self) -> None:
         self._graphs, self._unreadable = (), {}
-        self._traced.clear()
+        self._state.clear()
         if self._only is not None:
             self._only.clear()
 
@@ -103,8 +99,8 @@ class GraphDispatcher:
         dispatchers = *(graph.dispatcher for graph in self._graphs), *self._unreadable.values()
         return [each for one in dict.fromkeys(dispatchers) for each in one.specializations()]
 
-    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def bind(self, fn: Function) -> Function:
+        def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
             if jit_is_disabled():
                 return self._bridge.as_upstream(fn)(*args, **kwargs)
             graph, objects = self._find((args, kwargs))
@@ -113,20 +109,21 @@ class GraphDispatcher:
                     leaves = graph.reader.leaves(objects)
                     shortcut = graph.shortcut_for(leaves)
                     if self._bridge.updates_graph:
-                        with nnx.update_context(self):  # `nnx.cached_partial` insists on one.
+                        with nnx.update_context(self):  # `nnx.cached_partial` insists on a context.
                             pass
+                    self._state.recompiles.repeated_calls += 1
                     return shortcut(objects, leaves)
             return self._call_slowly(fn, args, kwargs, graph, objects)
 
         return call
 
-    def trace(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> Any:
         call, _ = self._prepare(fn, (args, kwargs), self._find((args, kwargs))[0])
         return call.through(self._bridge.wrapper.trace, args, kwargs)
 
-    def _find(self, arguments: Any) -> tuple[_Graph | None, list[Any]]:
+    def _find(self, arguments: object) -> tuple[_Graph | None, list[object]]:
         """The graph that `arguments` have, and the objects in them."""
-        read: dict[Reader, tuple[list[Any], Sequence[Any]] | None] = {}
+        read: dict[Reader, tuple[list[object], Sequence[object]] | None] = {}
         graphs = self._graphs
         for graph in graphs:
             reader = graph.reader
@@ -140,49 +137,35 @@ class GraphDispatcher:
         return None, []
 
     def _call_slowly(
-        self,
-        fn: Callable[..., Any],
-        args: Args,
-        kwargs: Kwargs,
-        graph: _Graph | None,
-        before: list[Any],
-    ) -> Any:
+        self, fn: Function, args: Args, kwargs: Kwargs, graph: _Graph | None, before: list[object]
+    ) -> PyTree:
         call, added = self._prepare(fn, (args, kwargs), graph)
         result = call.through(self._bridge.wrapper, args, kwargs)
         graph, before = added.pop() if added else (graph, before)
         if graph is not None:
             _give_back_statics(graph.reader, before)
             if untransformed() and (after := graph.read((args, kwargs))):
-                self._learn(graph, call, Watched(before, after, call.inputs, call.outputs, result))
+                graph.learn(call, ObservedCall(before, after, call.inputs, call.outputs, result))
         return result
 
-    def _learn(self, graph: _Graph, call: Call, watched: Watched) -> None:
-        specialization = graph.dispatcher.look_up(*call.pytrees)
-        if specialization is not None:
-            try:
-                shortcut = Shortcut(graph.reader, specialization, watched, graph.statics.objects)
-            except NoShortcut:
-                return
-            graph.shortcuts[outline_of(call.inputs)] = shortcut
-
     def _prepare(
-        self, fn: Callable[..., Any], arguments: tuple[Args, Kwargs], graph: _Graph | None
-    ) -> tuple[Call, list[tuple[_Graph, list[Any]]]]:
-        """The call, and a list to which it adds a new graph with the objects that it had before."""
-        added: list[tuple[_Graph, list[Any]]] = []
+        self, fn: Function, arguments: tuple[Args, Kwargs], graph: _Graph | None
+    ) -> tuple[BridgedCall, list[tuple[_Graph, list[object]]]]:
+        """The call, and a list. If the call finds a new graph, it adds `(graph, objects)` there."""
+        added: list[tuple[_Graph, list[object]]] = []
         kinds = *map(type, arguments[0]), *((k, type(v)) for k, v in arguments[1].items())
         if known := graph.dispatcher if graph else self._unreadable.get(kinds):
-            return Call(self._bridge, fn, known, None), added
+            return BridgedCall(self._bridge, fn, known, None), added
         statics = getattr(fn, "static_arguments", None)
-        if statics and any(map(is_nnx, jax.tree.leaves(statics.named, is_nnx))):
+        if statics and holds_nnx(statics.named):
             raise StaticModule
         if self._graphs and gc.isenabled() and self._graphs[0].statics.objects.is_heavy:
             gc.collect()  # Device memory does not prompt the collector to free a dropped model.
         dispatcher = self._only or self._new_dispatcher()
 
-        def on_survey(found: tuple[Reader, Sequence[Any]] | None) -> None:
+        def on_survey(found: Survey | None) -> None:
             # The function saw a copy of the arguments. The reader must fit the originals too.
-            new = found and _Graph(self._one_like(found[0]), found[1], dispatcher)
+            new = found and _Graph(self._shared_reader(found[0]), found[1], dispatcher)
             if new and (before := new.read(arguments)):
                 added.append((new, before))
                 new.statics.on_death = functools.partial(
@@ -192,20 +175,20 @@ class GraphDispatcher:
             else:
                 self._unreadable[kinds] = dispatcher
 
-        return Call(self._bridge, fn, dispatcher, on_survey), added
+        return BridgedCall(self._bridge, fn, dispatcher, on_survey), added
 
-    def _one_like(self, reader: Reader) -> Reader:
+    def _shared_reader(self, reader: Reader) -> Reader:
         """Graphs that differ only in static values share a reader, so that a call reads once."""
         readers = {graph.reader for graph in self._graphs}
-        return next((each for each in readers if each.places == reader.places), reader)
+        return next((each for each in readers if each.plan == reader.plan), reader)
 
     def _make_latest(self, graph: _Graph) -> None:
         with _lock:
             self._graphs = (graph, *(x for x in self._graphs if x is not graph))[:_MOST_GRAPHS]
 
 
-def _give_back_statics(reader: Reader, before: list[Any]) -> None:
-    """Flax gives a module the static values of the one that it traced, which are equal.
+def _give_back_statics(reader: Reader, before: list[object]) -> None:
+    """Flax gives a module the static values of the module that it traced, which are equal.
 
     Two models would then share a list or a config, and a change to one would change both.
     """

@@ -13,17 +13,17 @@ from flax.typing import Missing
 
 from safetrain._compile.eager import run_eagerly
 from safetrain._jax.intercept import untransformed
-from safetrain._nnx.cycles import freeing_cycles
+from safetrain._models.cycles import freeing_cycles
+from safetrain._types import Function
 
 M = TypeVar("M")
-Function = Callable[..., Any]
 
 
 def compiled_once(upstream: Function) -> Function:
     """`upstream`, with its control flow run through the cache."""
 
     @functools.wraps(upstream)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if not untransformed():
             return upstream(*args, **kwargs)
         with freeing_cycles():
@@ -37,7 +37,7 @@ def transformation(upstream: Function) -> Function:
     first = next(iter(inspect.signature(upstream).parameters))
 
     @functools.wraps(upstream)
-    def transform(*args: Any, **kwargs: Any) -> Any:
+    def transform(*args: object, **kwargs: object) -> object:
         made, fun = upstream(*args, **kwargs), args[0] if args else kwargs.get(first, Missing)
         is_decorator = fun is Missing or isinstance(fun, Missing)
         return transformation(made) if is_decorator else compiled_once(made)
@@ -46,8 +46,10 @@ def transformation(upstream: Function) -> Function:
 
 
 def leaving_no_cycles(upstream: Function) -> Function:
+    """`upstream`, followed by freeing the arrays that it left in reference cycles."""
+
     @functools.wraps(upstream)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         with freeing_cycles():
             return upstream(*args, **kwargs)
 
@@ -58,7 +60,7 @@ def _stands_for(upstream: type) -> Callable[[type[M]], type[M]]:
     """Make every instance of Flax's class count as one of ours, as ours count as Flax's."""
 
     def decorate(ours: Any) -> Any:
-        def is_subclass(cls: type, other: type) -> Any:
+        def is_subclass(cls: type, other: type) -> bool:
             return (cls is ours and upstream in other.__mro__) or NotImplemented
 
         ours.__subclasshook__ = classmethod(is_subclass)

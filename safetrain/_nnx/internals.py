@@ -11,22 +11,23 @@ import numpy as np
 from flax import nnx
 
 from safetrain._jax.stages import shardings_of
+from safetrain._types import Function, Kwargs
 
-flax_jit: Any = nnx.jit  # As it is before `install()` rebinds the name.
+flax_jit: Function = nnx.jit  # As it is before `install()` rebinds the name.
 value_and_metadata = operator.attrgetter("_raw_value", "_var_metadata")
 # `set_raw_value` checks the trace level twice, which takes as long as all the rest of a step.
-set_value: Callable[[nnx.Variable[Any], Any], None] = getattr(
+set_value: Callable[[nnx.Variable, object], None] = getattr(
     vars(nnx.Variable).get("_raw_value"), "__set__", nnx.Variable.set_raw_value
 )
 
 
-def is_plainly_set(variable: nnx.Variable[Any]) -> bool:
+def is_plainly_set(variable: nnx.Variable) -> bool:
     """Whether `set_value` does all that upstream's `jit` would do to `variable`."""
     ways = "set_raw_value", "update_from_state", "__setattr__"
     return all(getattr(type(variable), way) is getattr(nnx.Variable, way) for way in ways)
 
 
-def replace_jax_jit(wrapper: Any, ours: object) -> tuple[Callable[..., Any], dict[str, Any]]:
+def replace_jax_jit(wrapper: Any, ours: object) -> tuple[Function, Kwargs]:
     """Put `ours` in place of the `jax.jit` inside `wrapper`, which `nnx.jit` returned.
 
     Returns:
@@ -41,7 +42,7 @@ def flax_is_as_assumed() -> bool:
     """If not, a newer Flax has changed, and `nnx.jit` is left to it."""
     calls = []
 
-    def unjitted(*args: Any) -> Any:
+    def unjitted(*args: object) -> object:
         calls.append(pure(*args))
         return calls[-1]
 

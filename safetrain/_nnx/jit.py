@@ -1,42 +1,39 @@
 """`safetrain.nnx.jit`."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
 from safetrain._compile.dispatch import Dispatching
-from safetrain._compile.jit import Jitted, given_options, has_statics, jaxs_own
-from safetrain._compile.signature import Args, Kwargs
-from safetrain._compile.specialization import Policy
+from safetrain._compile.function_state import FunctionState
+from safetrain._compile.jit import Jitted, given_options, has_statics, upstream_jit
 from safetrain._compile.statics import StaticDispatcher
-from safetrain._guard.guard import EscapeGuard
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._nnx.bridge import Bridge
 from safetrain._nnx.dispatch import GraphDispatcher, StaticModule
 from safetrain._nnx.internals import FLAX_CHANGED, flax_is_as_assumed, flax_jit
+from safetrain._types import Args, Function, Kwargs, PyTree
 
 _SIGNATURE = inspect.signature(flax_jit)
 _NOT_GIVEN = _SIGNATURE.parameters["fun"].default
 
 
 class _StaticDispatcher(StaticDispatcher):
-    """Flax looks into static arguments too, and we hide them. Where that matters, it takes over."""
+    """Hides static arguments from Flax. If one holds a module, the call is left to Flax's jit."""
 
-    def __init__(self, bridge: Bridge, policy: Policy, guard: EscapeGuard) -> None:
-        super().__init__(policy, guard, functools.partial(GraphDispatcher, bridge))
+    def __init__(self, bridge: Bridge, state: FunctionState) -> None:
+        super().__init__(state, functools.partial(GraphDispatcher, bridge))
         self._as_upstream = bridge.as_upstream
 
-    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def bind(self, fn: Function) -> Function:
         ours = super().bind(fn)
         upstream = functools.cache(functools.partial(self._as_upstream, fn))
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> PyTree:
             if not jit_is_disabled():
                 with contextlib.suppress(StaticModule):
                     return ours(*args, **kwargs)
@@ -44,7 +41,7 @@ class _StaticDispatcher(StaticDispatcher):
 
         return call
 
-    def trace(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> Any:
         with contextlib.suppress(StaticModule):
             return super().trace(fn, args, dict(kwargs))
         return self._as_upstream(fn).trace(*args, **kwargs)
@@ -55,16 +52,16 @@ class NnxJitted(Jitted[..., Any]):
 
     __slots__ = ()
 
-    def _set_up(self, fun: Callable[..., Any], options: dict[str, Any]) -> tuple[Dispatching, Any]:
-        bridge, named = Bridge(fun, options), jaxs_own(fun, {})
-        policy, guard = self._policy_and_guard(bridge.options, getattr(named, "__qualname__", ""))
-        policy = dataclasses.replace(policy, hides_nodes=True)
+    def _set_up(self, fun: Function, options: Kwargs) -> tuple[Dispatching, Function]:
+        bridge, named = Bridge(fun, options), upstream_jit(fun, {})
+        state = self._function_state(bridge.options, getattr(named, "__qualname__", ""))
+        state.hides_nodes = True
         if has_statics(options):
-            return _StaticDispatcher(bridge, policy, guard), named
-        return GraphDispatcher(bridge, policy, guard), named
+            return _StaticDispatcher(bridge, state), named
+        return GraphDispatcher(bridge, state), named
 
     @property
-    def fun(self) -> Callable[..., Any]:
+    def fun(self) -> Function:
         return self._fun
 
     @property
@@ -72,7 +69,7 @@ class NnxJitted(Jitted[..., Any]):
         """Flax's programs are counted and cleared through this."""
         return self
 
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: object, **kwargs: object) -> PyTree:
         """The shapes and dtypes of the result."""
         fun, options, _ = self._arguments()
         return flax_jit(fun, **options).eval_shape(*args, **kwargs)
@@ -85,7 +82,7 @@ class NnxJitted(Jitted[..., Any]):
         return f"<safetrain.nnx.jit of {self.__qualname__}>"
 
 
-def jit(fun: Any = _NOT_GIVEN, **options: Any) -> Any:
+def jit(fun: Function = _NOT_GIVEN, **options: object) -> Function:
     """`flax.nnx.jit`, compiling once per program, and without a walk over the graph in each call.
 
     It takes the same arguments and means the same: see `help(flax.nnx.jit)`. A rebuilt model, or
@@ -105,7 +102,7 @@ def jit(fun: Any = _NOT_GIVEN, **options: Any) -> Any:
     return jit_as(NnxJitted, fun, **options)
 
 
-def jit_as(kind: type[NnxJitted], fun: Any = _NOT_GIVEN, **options: Any) -> Any:
+def jit_as(kind: type[NnxJitted], fun: Function = _NOT_GIVEN, **options: Any) -> Function:
     """`jit`, giving a function of this `kind`."""
     _SIGNATURE.bind(fun, **options)
     defaults = {name: each.default for name, each in _SIGNATURE.parameters.items()}
@@ -116,7 +113,7 @@ def jit_as(kind: type[NnxJitted], fun: Any = _NOT_GIVEN, **options: Any) -> Any:
         return functools.partial(jit_as, kind, **options)
     if not flax_is_as_assumed():
         logging.getLogger("safetrain").warning(FLAX_CHANGED)
-    elif not _is_method_of_module(fun):  # Which Flax refuses.
+    elif not _is_method_of_module(fun):  # Flax refuses such a method, in its own words.
         return kind(fun, options)
     return flax_jit(fun, **options)
 
@@ -124,7 +121,7 @@ def jit_as(kind: type[NnxJitted], fun: Any = _NOT_GIVEN, **options: Any) -> Any:
 vars(jit)["__signature__"] = _SIGNATURE
 
 
-def _is_method_of_module(fun: Any) -> bool:
+def _is_method_of_module(fun: object) -> bool:
     while isinstance(fun, functools.partial):
         fun = fun.func
     return inspect.ismethod(fun) and isinstance(fun.__self__, nnx.Module)

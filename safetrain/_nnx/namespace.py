@@ -37,7 +37,7 @@ def mirror(name: str) -> None:
     namespace["compat"] = sys.modules[f"{name}.compat"] = _compat(f"{name}.compat")
     namespace["__all__"] = sorted(key for key in namespace if not key.startswith("_"))
 
-    def deprecated(attribute: str) -> Any:
+    def deprecated(attribute: str) -> object:
         if attribute.startswith("_"):
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
         return getattr(nnx, attribute)

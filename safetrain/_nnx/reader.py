@@ -7,11 +7,10 @@ every attribute, item and piece of metadata again, of whichever model it is give
 """
 
 import collections
-import dataclasses
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +18,10 @@ from flax import nnx
 
 from safetrain._compile.keys import compared_fields, is_plain
 from safetrain._nnx.internals import value_and_metadata
+from safetrain._types import Function, PyTree
 
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
-Opener = Callable[[Sequence[Any], Any], Iterable[Any]]
+Opener = Callable[[Sequence[Any], tuple], Iterable[object]]
 """Takes objects of one kind, and what was noted about them, to their children."""
 
 # A container that holds itself would go on for ever.
@@ -42,11 +42,11 @@ def picker(places: Sequence[int]) -> Picker:
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-class _Step(NamedTuple):
+class _Opening(NamedTuple):
     """Appends the children of some objects to the list of all objects.
 
     Attributes:
-        places: Of those objects. A dict comes once for each of its keys.
+        places: Of the objects to open. A dict comes once for each of its keys.
         noted: The keys of dicts, or the lengths of sequences.
         typed: Which children must be of a known type: all but the leaves.
         kinds: Those types.
@@ -54,24 +54,25 @@ class _Step(NamedTuple):
 
     opener: Opener
     places: tuple[int, ...]
-    noted: tuple[Any, ...]
+    noted: tuple[Hashable, ...]
     typed: tuple[bool, ...]
     kinds: list[type]
 
 
-@dataclasses.dataclass(frozen=True)
-class Places:
-    """Where things are in the list that `Reader.read` returns.
+class ReadingPlan(NamedTuple):
+    """How `Reader.read` builds its list of objects, and where things are in that list.
+
+    A place is an index into the list.
 
     Attributes:
         leaves: What JAX takes as arguments, in its order.
         statics: All else that has no children.
         nodes: Each module and Variable, once.
-        repeats: Each further place of one, with the first.
+        repeats: Each further place of a module or Variable, with its first place.
         dicts: Each dict, with its length.
     """
 
-    steps: tuple[_Step, ...]
+    steps: tuple[_Opening, ...]
     leaves: tuple[int, ...]
     statics: tuple[int, ...]
     nodes: tuple[int, ...]
@@ -83,20 +84,21 @@ class Reader:
     """Reads arguments of one structure. Their static values are the caller's to compare.
 
     Attributes:
-        holders: For a Variable's value or a module's attribute, the place of that, and the name.
-        leaves, statics, nodes: Pick those from what `read` returns.
+        holders: By the place of a Variable's value, the Variable's place and None. By the place of
+            a module's attribute, the module's place and the attribute's name.
+        leaves, statics, nodes: Pick the objects at those places of `plan` from what `read` returns.
     """
 
-    def __init__(self, places: Places, holders: dict[int, tuple[int, str | None]]) -> None:
-        self.places, self.holders = places, holders
-        self.leaves, self.statics = picker(places.leaves), picker(places.statics)
-        self.nodes = picker(places.nodes)
-        self._steps = [(picker(step.places), *step) for step in places.steps]
-        self._repeats = [picker([pair[i] for pair in places.repeats]) for i in (0, 1)]
-        self._dicts = picker([place for place, _ in places.dicts])
-        self._num_items = sum(length for _, length in places.dicts)
+    def __init__(self, plan: ReadingPlan, holders: dict[int, tuple[int, str | None]]) -> None:
+        self.plan, self.holders = plan, holders
+        self.leaves, self.statics = picker(plan.leaves), picker(plan.statics)
+        self.nodes = picker(plan.nodes)
+        self._steps = [(picker(step.places), *step) for step in plan.steps]
+        self._repeats = [picker([pair[i] for pair in plan.repeats]) for i in (0, 1)]
+        self._dicts = picker([place for place, _ in plan.dicts])
+        self._num_items = sum(length for _, length in plan.dicts)
 
-    def read(self, arguments: Any) -> list[Any] | None:
+    def read(self, arguments: object) -> list[object] | None:
         """Every object in `arguments`, or None if they have another structure."""
         objects = [arguments]
         for pick, opener, _, noted, typed, kinds in self._steps:
@@ -110,25 +112,25 @@ class Reader:
             objects += children
         nodes, (later, first) = self.nodes(objects), self._repeats
         is_same = (
-            sum(map(len, self._dicts(objects)))
-            == self._num_items  # No key is missing: none is new.
+            # No key was missing, so if the total is the same, no dict has a new key.
+            sum(map(len, self._dicts(objects))) == self._num_items
             and len(set(map(id, nodes))) == len(nodes)
             and all(map(operator.is_, later(objects), first(objects)))
         )
         return objects if is_same else None
 
 
-def survey(arguments: Any, tracers: Mapping[int, int]) -> tuple[Reader, Sequence[Any]]:
+def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Sequence[object]]:
     """A reader for arguments like these, which are being traced, and their static values.
 
     Args:
         tracers: The position of each leaf among JAX's arguments, by its id.
 
     Raises:
-        Unreadable: It cannot find them all.
+        Unreadable: Some of the leaves cannot be found, or the arguments are too large.
     """
     objects: list[Any] = [arguments]
-    steps: list[_Step] = []
+    steps: list[_Opening] = []
     leaves: dict[int, int] = {}
     nodes: dict[int, int] = {}
     holders: dict[int, tuple[int, str | None]] = {}
@@ -166,17 +168,17 @@ def survey(arguments: Any, tracers: Mapping[int, int]) -> tuple[Reader, Sequence
             children = list(opener(picker(places)(objects), tuple(noted)))
             typed = tuple(id(child) not in tracers for child in children)
             kinds = list(map(type, itertools.compress(children, typed)))
-            steps.append(_Step(opener, tuple(places), tuple(noted), typed, kinds))
+            steps.append(_Opening(opener, tuple(places), tuple(noted), typed, kinds))
             objects += children
         if len(steps) > _MOST_STEPS or len(objects) > _MOST_OBJECTS:
             raise Unreadable
     if len(leaves) != len(tracers):
         raise Unreadable
     in_order = tuple(leaves[i] for i in range(len(leaves)))
-    found = Places(
+    plan = ReadingPlan(
         tuple(steps), in_order, tuple(statics), tuple(nodes.values()), tuple(repeats), tuple(dicts)
     )
-    reader = Reader(found, holders)
+    reader = Reader(plan, holders)
     return reader, reader.statics([x.copy() if type(x) in (list, dict) else x for x in objects])
 
 
@@ -203,57 +205,43 @@ def _opener(item: Any) -> Opener | None:
     return _records if is_record else None
 
 
-def _is_plain_data(container: Any) -> bool:
+def _is_plain_data(container: list | dict) -> bool:
     return all(map(is_plain, container.values() if type(container) is dict else container))
 
 
-def _variables(variables: Sequence[Any], _: Any) -> Iterable[Any]:
+def _one_child_each(child_of: Function) -> Opener:
+    return lambda objects, _: map(child_of, objects)
+
+
+def _variables(variables: Sequence[nnx.Variable], _: tuple) -> Iterable[object]:
     return _joined(map(value_and_metadata, variables))
 
 
-def _modules(modules: Sequence[Any], _: Any) -> Iterable[Any]:
-    return map(vars, modules)
-
-
-def _namespaces(namespaces: Sequence[Any], _: Any) -> Iterable[Any]:
-    return map(vars, namespaces)
-
-
-def _module_states(states: Sequence[Any], _: Any) -> Iterable[Any]:
-    """Each module has one. This gives what `_pytrees` would, in a fraction of the time."""
-    return map(operator.attrgetter("initializing", "is_setup"), states)
-
-
-def _items(dicts: Sequence[Any], keys: Sequence[Any]) -> Iterable[Any]:
+def _items(dicts: Sequence[dict], keys: tuple[Hashable, ...]) -> Iterable[object]:
     return map(operator.getitem, dicts, keys)
 
 
-def _sequences(sequences: Sequence[Any], lengths: tuple[int, ...]) -> Iterable[Any]:
+def _sequences(sequences: Sequence[list | tuple], lengths: tuple[int, ...]) -> Iterable[object]:
     if tuple(map(len, sequences)) != lengths:
         raise IndexError
     return _joined(sequences)
 
 
-def _sets(sets: Sequence[Any], _: Any) -> Iterable[Any]:
-    return map(frozenset, sets)
-
-
-def _records(records: Sequence[Any], _: Any) -> Iterable[Any]:
-    return map(compared_fields, records)
-
-
-def _pytrees(nodes: Sequence[Any], _: Any) -> Iterable[Any]:
+def _pytrees(nodes: Sequence[PyTree], _: tuple) -> Iterable[object]:
     for node, (children, static) in zip(nodes, map(_one_level, nodes), strict=True):
         yield tuple(children)
         # A node that is its own static part must not be opened again.
         yield jax.tree.structure(node) if static is node else static
 
 
+_modules = _one_child_each(vars)
+_records = _one_child_each(compared_fields)
 _BY_TYPE: dict[type, Opener] = {
-    nnx.pytreelib.PytreeState: _module_states,
+    # Each module has such a state. This gives what `_pytrees` would, in a fraction of the time.
+    nnx.pytreelib.PytreeState: _one_child_each(operator.attrgetter("initializing", "is_setup")),
     dict: _items,
     list: _sequences,
     tuple: _sequences,
-    set: _sets,
-    types.SimpleNamespace: _namespaces,
+    set: _one_child_each(frozenset),
+    types.SimpleNamespace: _one_child_each(vars),
 }

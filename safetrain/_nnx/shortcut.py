@@ -1,40 +1,40 @@
 """Repeat what upstream's `jit` did with a program's outputs, without walking the graph.
 
-Nothing here decides what a call means. A shortcut is learnt by watching one call that went Flax's
-way, and only if all that this did was to store some outputs and to return others.
+Nothing here decides what a call means. A shortcut is learnt by watching one call that went through
+Flax's own code, and only if that call did no more than store some outputs and return others.
 """
 
 import collections
-import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 from jax.tree_util import PyTreeDef
 
-from safetrain._compile.signature import Miss, is_builtin
+from safetrain._compile.call import Miss, is_builtin
 from safetrain._compile.specialization import Specialization
-from safetrain._compile.static_fields import StaticObjects
-from safetrain._compile.weak_trees import WeakTrees
+from safetrain._compile.weak_trees import StaticObjects, WeakTrees
+from safetrain._models.form import is_nnx
 from safetrain._nnx.internals import is_plainly_set, set_value
 from safetrain._nnx.reader import Picker, Reader, picker
+from safetrain._support import are_identical
+from safetrain._types import PyTree
 
 
-class Watched(NamedTuple):
-    """A call that went Flax's way.
+class ObservedCall(NamedTuple):
+    """A call that went through Flax's own `nnx.jit`.
 
     Attributes:
         before, after: What the reader found in its arguments.
         inputs, outputs: The leaves that its program took and gave.
     """
 
-    before: list[Any]
+    before: list[object]
     after: list[Any]
-    inputs: list[Any]
-    outputs: list[Any]
-    result: Any
+    inputs: list[object]
+    outputs: list[object]
+    result: PyTree
 
 
 class NoShortcut(Exception):
@@ -45,22 +45,28 @@ class Shortcut:
     """A call of one specialization, on what a `Reader` found.
 
     Attributes:
-        kinds: The types of the leaves. Flax may take one of another type for a static value.
+        kinds: The types of the leaves. Flax may take a leaf of another type for a static value.
 
     Raises:
         NoShortcut: `call` cannot be repeated in this way.
     """
 
     def __init__(
-        self, reader: Reader, specialization: Specialization, call: Watched, objects: StaticObjects
+        self,
+        reader: Reader,
+        specialization: Specialization,
+        call: ObservedCall,
+        objects: StaticObjects,
     ) -> None:
         leaves = reader.leaves(call.before)
-        _require(_are_same(leaves, call.inputs))
-        _require(_are_same(reader.nodes(call.before), reader.nodes(call.after)))
+        _require(are_identical(leaves, call.inputs))
+        _require(are_identical(reader.nodes(call.before), reader.nodes(call.after)))
         self.kinds = tuple(map(type, leaves))
         self._specialization = weakref.ref(specialization)  # So that `clear_cache` ends it.
         outputs = {id(output): i for i, output in enumerate(call.outputs)}
 
+        # An output is stored as a module's attribute, as a Variable's value, or as part of a
+        # container that is a Variable's value.
         variables, values, stored = [], [], set()
         self._attributes: list[tuple[int, str, int]] = []
         self._containers: list[tuple[int, PyTreeDef, Picker]] = []
@@ -87,7 +93,7 @@ class Shortcut:
         _require(all(new is old or id(new) in stored for old, new in pairs))
 
         # The result is made of outputs, and of the caller's own modules and Variables.
-        nodes = {id(call.before[place]): place for place in reader.places.nodes}
+        nodes = {id(call.before[place]): place for place in reader.plan.nodes}
         parts, tree = _flatten_result(call.result, nodes)
         _require(all(id(part) in outputs or id(part) in nodes for part in parts))
         returned = [nodes[id(part)] for part in parts if id(part) in nodes]
@@ -97,8 +103,8 @@ class Shortcut:
         self._returned, self._parts = picker(returned), picker([sources[id(x)] for x in parts])
         self._tree = WeakTrees(tree, objects)
 
-    def __call__(self, objects: list[Any], leaves: Sequence[Any]) -> Any:
-        """Raises `Miss` if the call has to go Flax's way."""
+    def __call__(self, objects: list[Any], leaves: Sequence[object]) -> PyTree:
+        """Raises `Miss` if the call has to go through Flax's own code."""
         specialization, tree = self._specialization(), self._tree.get()
         if specialization is None:
             raise Miss
@@ -112,6 +118,7 @@ class Shortcut:
             if not specialization.trips_transfer_guard(error):
                 raise
             raise Miss from None
+        # A `deque` of no length runs the `map` in C.
         collections.deque(map(set_value, self._variables(objects), self._values(outputs)), 0)
         for module, name, output in self._attributes:
             vars(objects[module])[name] = outputs[output]
@@ -120,22 +127,18 @@ class Shortcut:
         return tree.unflatten(self._parts([*outputs, *self._returned(objects)]))
 
 
-def _flatten_result(result: Any, nodes: dict[int, int]) -> tuple[list[Any], Any]:
+def _flatten_result(result: PyTree, nodes: dict[int, int]) -> tuple[list[object], PyTreeDef]:
     """A new module or Variable that occurs twice is a leaf, since no pytree can share it."""
     seen = set()
 
-    def is_leaf(node: Any) -> bool:
-        if not isinstance(node, nnx.Pytree | nnx.Variable):
+    def is_leaf(node: object) -> bool:
+        if not is_nnx(node):
             return False
         is_known = id(node) in nodes or id(node) in seen
         seen.add(id(node))
         return is_known
 
     return jax.tree.flatten(result, is_leaf)
-
-
-def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _require(condition: bool) -> None:

@@ -1,15 +1,16 @@
 """`safetrain.compile_once`."""
 
-from typing import Any
+from typing import cast
 
 import optax
 
 from safetrain._optimizers.parts import FromRecipe, Pure
 from safetrain._optimizers.wrappers import library_function
+from safetrain._types import Function, OptaxOptimizer
 from safetrain.errors import InvalidArgumentError
 
 
-def compile_once(tx: Any) -> optax.GradientTransformation:
+def compile_once(tx: OptaxOptimizer) -> optax.GradientTransformation:
     """Give another library's transformation the treatment of `safetrain.optax`'s own.
 
     Its un-jitted `update` runs as one program, which a rebuilt one that computes the same shares,
@@ -36,11 +37,12 @@ def compile_once(tx: Any) -> optax.GradientTransformation:
             "a factory, call it first: compile_once(factory(learning_rate))."
         )
     if isinstance(tx.init, FromRecipe) and isinstance(tx.update, FromRecipe):
-        return tx
+        return cast(optax.GradientTransformation, tx)
     return compiled(Pure(tx.init), Pure(tx.update), type(tx) is not optax.GradientTransformation)
 
 
 @library_function
-def compiled(init: Any, update: Any, extra_args: bool) -> optax.GradientTransformation:
+def compiled(init: Function, update: Function, extra_args: bool) -> optax.GradientTransformation:
+    """The factory whose recipe `compile_once` returns. Pickles name this function."""
     kind = optax.GradientTransformationExtraArgs if extra_args else optax.GradientTransformation
     return kind(init, update)

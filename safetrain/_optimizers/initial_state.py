@@ -1,15 +1,16 @@
 """Make an initial state look like the states that follow it, and safe to donate."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
+from jax.sharding import Sharding
 
 from safetrain._jax import originals
 from safetrain._jax.traces import is_staging
+from safetrain._types import PyTree
 
 
-def settled(state: Any, params: Any, others: Any = ()) -> Any:
+def settled(state: PyTree, params: PyTree, others: PyTree = ()) -> PyTree:
     """`state` with the same values, as a jitted step would return it.
 
     Each array gets a buffer of its own, shared with no other and with none in `params` or
@@ -22,7 +23,7 @@ def settled(state: Any, params: Any, others: Any = ()) -> Any:
     home = _replicated(arrays)
     taken = {_buffer(x) for x in jax.tree.leaves((arrays, others)) if isinstance(x, jax.Array)}
 
-    def settle(leaf: Any) -> Any:
+    def settle(leaf: object) -> object:
         if not isinstance(leaf, jax.Array):
             return leaf
         # A strong float would promote narrower gradients, which a weak one does not.
@@ -31,14 +32,14 @@ def settled(state: Any, params: Any, others: Any = ()) -> Any:
             and any(jnp.finfo(kind).bits < jnp.finfo(leaf.dtype).bits for kind in floats)
         ):
             leaf = jax.lax.convert_element_type(leaf, leaf.dtype)
-        if home is not None and _is_concrete(leaf) and not leaf.committed:
+        if home is not None and not isinstance(leaf, Tracer) and not leaf.committed:
             leaf = replicate(leaf, home)
         return unshared(leaf, taken)
 
     return structure.unflatten([settle(leaf) for leaf in leaves])
 
 
-def unshared(array: jax.Array, taken: set[Any]) -> jax.Array:
+def unshared(array: jax.Array, taken: set[int]) -> jax.Array:
     """`array`, or a copy if its buffer is among those `taken`. Adds its buffer to them."""
     if _buffer(array) in taken and not is_staging():
         array = array.copy()
@@ -46,35 +47,31 @@ def unshared(array: jax.Array, taken: set[Any]) -> jax.Array:
     return array
 
 
-def replicate(array: jax.Array, sharding: Any) -> jax.Array:
+def replicate(array: jax.Array, sharding: Sharding) -> jax.Array:
     """`array` on every device of `sharding`, which may span several processes."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     return originals.jit(_identity, out_shardings=sharding)(array)
 
 
-def _identity(x: Any) -> Any:
+def _identity(x: jax.Array) -> jax.Array:
     return x
 
 
-def _is_concrete(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer)
-
-
-def _buffer(array: Any) -> int:
-    if not _is_concrete(array) or array.is_deleted() or array.size == 0:
+def _buffer(array: jax.Array) -> int:
+    """A number that is equal for arrays that share a buffer."""
+    if isinstance(array, Tracer) or array.is_deleted() or array.size == 0:
         return id(array)
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         with jax.core.eval_context():
             array = jax.random.key_data(array)
-    return (
-        array if len(array.devices()) == 1 else array.addressable_data(0)
-    ).unsafe_buffer_pointer()
+    shard = array if len(array.devices()) == 1 else array.addressable_data(0)
+    return shard.unsafe_buffer_pointer()
 
 
-def _replicated(arrays: list[Any]) -> Any:
+def _replicated(arrays: list[jax.Array]) -> Sharding | None:
     """The sharding that covers the devices of the parameters, if they are tied to one set."""
-    shardings = {x.sharding for x in arrays if _is_concrete(x) and x.committed}
+    shardings = {x.sharding for x in arrays if not isinstance(x, Tracer) and x.committed}
     if is_staging() or len({frozenset(s.device_set) for s in shardings}) != 1:
         return None
     sharding = shardings.pop()

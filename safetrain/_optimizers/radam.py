@@ -6,21 +6,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 from optax import chain, scale_by_learning_rate  # Before `install()` rebinds them.
 
 from safetrain._optimizers.parts import library
 from safetrain._optimizers.rectification import Decay, rectification
 from safetrain._optimizers.wrappers import library_function
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
 
 @library_function
 def scale_by_radam(
-    b1: jax.typing.ArrayLike = 0.9,
-    b2: jax.typing.ArrayLike = 0.999,
-    eps: jax.typing.ArrayLike = 1e-8,
-    eps_root: jax.typing.ArrayLike = 0.0,
-    threshold: jax.typing.ArrayLike = 5.0,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    threshold: ArrayLike = 5.0,
     *,
     nesterov: bool = False,
 ) -> optax.GradientTransformation:
@@ -44,11 +46,13 @@ def scale_by_radam(
     _check_decay("b1", b1, above=-1)
     _check_decay("b2", b2, above=0)
 
-    def init(params: Any) -> optax.ScaleByAdamState:
+    def init(params: optax.Params) -> optax.ScaleByAdamState:
         zeros = optax.tree.zeros_like
         return optax.ScaleByAdamState(jnp.zeros([], jnp.int32), zeros(params), zeros(params))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByAdamState]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None
+    ) -> tuple[PyTree, optax.ScaleByAdamState]:
         _check_representable(state.nu, eps=eps, eps_root=eps_root)
         widest = jax.dtypes.canonicalize_dtype(float)
         first, second = Decay(b1, widest), Decay(b2, widest)
@@ -66,9 +70,11 @@ def scale_by_radam(
             jnp.where(rectified, jnp.asarray(eps_root).astype(widest), 0.0),
             jnp.where(rectified, jnp.asarray(eps).astype(widest), 1.0),
         )
-        by_dtype: dict[Any, Any] = {}
+        by_dtype: dict[np.dtype, tuple[jax.Array, ...]] = {}
 
-        def step(grad: Any, mu: Any, nu: Any) -> tuple[Any, ...]:
+        def step(
+            grad: jax.Array | None, mu: jax.Array, nu: jax.Array
+        ) -> tuple[jax.Array | None, ...]:
             if grad is None:
                 return None, None, None
             with jax.numpy_dtype_promotion("standard"):
@@ -89,7 +95,9 @@ def scale_by_radam(
     return optax.GradientTransformation(init, update)
 
 
-def _step(grad: Any, mu: Any, nu: Any, *scalars: Any) -> tuple[Any, Any, Any]:
+def _step(
+    grad: jax.Array, mu: jax.Array, nu: jax.Array, *scalars: jax.Array
+) -> tuple[jax.Array, ...]:
     b1, rest1, rest2, of_mu, of_grad, of_nu, floor, offset = scalars
     largest = jnp.finfo(nu.dtype).max
     square = jnp.real(grad * grad.conj()) if jnp.iscomplexobj(grad) else grad * grad
@@ -108,7 +116,7 @@ def _root(x: jax.Array) -> jax.Array:
 
 
 @_root.defjvp
-def _root_jvp(primals: Any, tangents: Any) -> Any:
+def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     root = _root(*primals)
     return root, jnp.where(root > 0, 0.5 / jnp.where(root > 0, root, 1), 0) * tangents[0]
 
@@ -116,11 +124,11 @@ def _root_jvp(primals: Any, tangents: Any) -> Any:
 @library_function
 def radam(
     learning_rate: optax.ScalarOrSchedule,
-    b1: jax.typing.ArrayLike = 0.9,
-    b2: jax.typing.ArrayLike = 0.999,
-    eps: jax.typing.ArrayLike = 1e-8,
-    eps_root: jax.typing.ArrayLike = 0.0,
-    threshold: jax.typing.ArrayLike = 5.0,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    threshold: ArrayLike = 5.0,
     *,
     nesterov: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -158,7 +166,7 @@ def _check_decay(name: str, rate: Any, above: float) -> None:
         )
 
 
-def _check_representable(nu: Any, **epsilons: Any) -> None:
+def _check_representable(nu: optax.Updates, **epsilons: ArrayLike) -> None:
     for name, eps in epsilons.items():
         if isinstance(eps, jax.Array) or not np.any(eps):
             continue

@@ -13,12 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 
 class Decay:
     """A decay rate, with `1 - rate` and its logarithm taken in double precision where possible."""
 
-    def __init__(self, rate: Any, dtype: Any) -> None:
+    def __init__(self, rate: Any, dtype: DTypeLike) -> None:
         if isinstance(rate, jax.Array):
             self.rate = rate.astype(dtype)
             self.rest = 1 - self.rate
@@ -42,15 +43,15 @@ class Decay:
         )
 
 
-def _langevin(z: Any) -> Any:
+def _langevin(z: jax.Array) -> jax.Array:
     """`coth(z) - 1/z` as a continued fraction, exact to double precision for `z <= 1/2`."""
-    tail = 17.0
+    tail: jax.Array | float = 17.0
     for odd in range(15, 1, -2):
         tail = odd + z * z / tail
     return z / tail
 
 
-def rectification(b2: Decay, count: jax.Array, threshold: Any) -> tuple[jax.Array, jax.Array]:
+def rectification(b2: Decay, count: jax.Array, threshold: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Whether step `count` is rectified, and its factor (1 where it is not)."""
     t = count.astype(b2.rate.dtype)
     limit = 2 / b2.rest - 1

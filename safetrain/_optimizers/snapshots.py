@@ -1,22 +1,23 @@
 """Notice that an optimizer's argument, such as a mask, has been changed in place."""
 
 import operator
-from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from safetrain._optimizers.parts import stays_whole
+from safetrain._types import PyTree
 
 
 class Snapshot:
     """An argument, and the leaves that it had.
 
     Attributes:
-        can_change: It is a container, or a NumPy array.
+        can_change: Whether the argument is a container or a NumPy array.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: PyTree) -> None:
         self._value = value
         self.leaves, self._tree = self._flatten()
         self._contents = [(x, x.tobytes()) for x in self.leaves if isinstance(x, np.ndarray)]
@@ -32,15 +33,15 @@ class Snapshot:
             and all(array.tobytes() == contents for array, contents in self._contents)
         )
 
-    def _flatten(self) -> tuple[list[Any], Any]:
+    def _flatten(self) -> tuple[list[object], PyTreeDef | None]:
         try:
             return jax.tree_util.tree_flatten(self._value, stays_whole)
         except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
             return [], None
 
 
-def overwrite(old: Any, new: Any) -> Any:
-    """Give `old` the contents of `new`, in place where it is mutable. Returns the one to use."""
+def overwrite(old: PyTree, new: PyTree) -> PyTree:
+    """Give `old` the contents of `new`, in place where it is mutable. Returns which to use."""
     if type(old) is not type(new) or stays_whole(old):
         return new
     if isinstance(old, np.ndarray) and old.shape == new.shape:

@@ -3,20 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable, Container, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
 import optax
+from jax.tree_util import PyTreeDef
 
-from safetrain._compile import recompiles
-from safetrain._compile.eager import run_eagerly, run_eagerly_and_tell
-from safetrain._compile.keys import Key, is_plain
-from safetrain._compile.static_fields import holds_objects
+from safetrain._compile.eager import run_eagerly
+from safetrain._compile.keys import is_plain
+from safetrain._compile.report import recompiles
+from safetrain._compile.weak_trees import holds_objects
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._jax.traces import is_staging
 from safetrain._optimizers import runner
 from safetrain._optimizers.initial_state import settled
 from safetrain._optimizers.parts import (
+    CallLayout,
     FromRecipe,
     Opaque,
     Parts,
@@ -25,14 +27,15 @@ from safetrain._optimizers.parts import (
     in_library,
     library,
 )
-from safetrain._optimizers.recipe import Recipe, keywords_to_upstream, to_upstream
+from safetrain._optimizers.recipe import Recipe, call_on_upstream, to_upstream
+from safetrain._types import Args, Kwargs, PyTree
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# A Python number may be an axis or get double precision, so each new value would need a trace.
-# That is worth it only for these, whose loop or branch is traced on every un-jitted call anyway.
-_LOOPS = frozenset(
+# A Python number may be an axis or get double precision, so a program needs a trace for each value.
+# That is worth it only for these utilities, whose loop or branch Optax traces on every call anyway.
+_WITH_CONTROL_FLOW = frozenset(
     {
         "ctc_loss",
         "ctc_loss_with_forward_probs",
@@ -43,8 +46,8 @@ _LOOPS = frozenset(
         "projection_l1_ball",
     }
 )
-# Their arguments that go straight into an array operation, and so need no trace.
-_CHANGING = frozenset({"steps", "update_period", "scale", "L"})
+# The numbers that those utilities put straight into an array operation, and so need no trace.
+_OPERANDS = frozenset({"steps", "update_period", "scale", "L"})
 _signature = functools.cache(inspect.signature)
 
 
@@ -59,46 +62,52 @@ def library_function(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     return ours
 
 
-def _call(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call `fn`. Only its result tells a factory from a function of arrays."""
+def _call(
+    callee: Callable[..., object], fn: Callable[..., object], args: Args, kwargs: Kwargs
+) -> Any:
+    """Call `fn`, of which `callee` is our version. Only the result tells if it is a factory."""
 
-    def plainly() -> Any:
-        result = fn(*to_upstream(args), **keywords_to_upstream(kwargs))
+    def plain_call() -> object:
+        result = call_on_upstream(fn, args, kwargs)
         if isinstance(result, optax.GradientTransformation):
             recipe = Recipe(callee, args, kwargs, result)
             return type(result)(Init(recipe), Update(recipe))
         if callable(result) and jax.tree_util.all_leaves([result]):
             given = any(result is arg for arg in (*args, *kwargs.values()))
-            return result if given else Function(Recipe(callee, args, kwargs, result))
+            return result if given else ReturnedFunction(Recipe(callee, args, kwargs, result))
         return result
 
     if is_staging() or jit_is_disabled():
-        return plainly()
+        return plain_call()
     parts = _split_utility(callee, fn, args, kwargs)
     if parts is not None and not parts.callables:
         owner = callee.recipe.programs if isinstance(callee, FromRecipe) else None
-        return runner.run(parts, plainly, owner)
-    return runner.after_reading((args, kwargs), run_eagerly(plainly))
+        return runner.run(parts, plain_call, owner)[0]
+    return runner.after_reading((args, kwargs), run_eagerly(plain_call))
 
 
-def _split_utility(callee: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Parts | None:
+def _split_utility(
+    callee: object, fn: Callable[..., object], args: Args, kwargs: Kwargs
+) -> Parts | None:
     """The parts of a call on JAX arrays. A NumPy array may get double precision, so it has none."""
-    numbers: dict[str, Any] = {}
-    if in_library(fn) and getattr(fn, "__name__", None) in _LOOPS:
+    numbers: set[str] = set()
+    if in_library(fn) and getattr(fn, "__name__", None) in _WITH_CONTROL_FLOW:
         try:
             args, kwargs = (), _signature(fn).bind(*args, **kwargs).arguments
         except TypeError:
             return None
-        numbers = {name: value for name, value in kwargs.items() if is_plain(value)}
+        numbers = {name for name, value in kwargs.items() if is_plain(value)}
     others = [value for name, value in kwargs.items() if name not in numbers]
     leaves = jax.tree_util.tree_leaves((args, others))
     if not leaves or not are_arrays(leaves):
         return None
-    return _split_call(callee, args, kwargs, fixed=numbers.keys() - _CHANGING)
+    return _split_call(callee, args, kwargs, fixed=numbers - _OPERANDS)
 
 
-def _split_call(callee: Any, args: Any, kwargs: Any, fixed: Container[str] = ()) -> Parts | None:
-    """The numbers of `fixed` keywords stay Python's own, and the others become arrays."""
+def _split_call(
+    callee: object, args: Args, kwargs: Kwargs, fixed: Container[str] = ()
+) -> Parts | None:
+    """The parts of a call. Its numbers count as arrays, except in the keywords named in `fixed`."""
     split = Splitter()
     try:
         layouts = [split.settings(callee), *map(split.data, args)]
@@ -109,13 +118,11 @@ def _split_call(callee: Any, args: Any, kwargs: Any, fixed: Container[str] = ())
             layouts.append(split.settings(value, (), False) if is_setting else split.data(value))
     except Opaque:
         return None
-    return split.parts(Key(tuple(kwargs), *layouts))
+    return split.parts(CallLayout(tuple(kwargs), *layouts))
 
 
 class _ByRecipe(FromRecipe):
     """Equal, hashed, copied and pickled by the call that made it."""
-
-    attribute: str | None = None
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -135,27 +142,30 @@ class _ByRecipe(FromRecipe):
     def __hash__(self) -> int:
         return hash(self.recipe.key)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.recipe,)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:
         return repr(self.recipe) + (f".{self.attribute}" if self.attribute else "")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") and name not in ("__name__", "__qualname__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
 
-class Function(_ByRecipe):
-    """A function that the library returned: a schedule, or an injected factory."""
+class ReturnedFunction(_ByRecipe):
+    """A function that one of Optax's returned: a schedule, or an injected factory."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         self.recipe.has_changed()  # A trace made now must not serve an equal function later.
         return _call(self, self.__wrapped__, args, kwargs)
+
+
+Function = ReturnedFunction  # The name in the pickles of earlier releases.
 
 
 class Init(_ByRecipe):
@@ -163,7 +173,7 @@ class Init(_ByRecipe):
 
     attribute = "init"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         state = self.__wrapped__(*args, **kwargs)
         parts = self.recipe.parts or self.recipe.first_parts
         state = settled(state, (args, kwargs), parts.arrays if parts else [])
@@ -171,56 +181,58 @@ class Init(_ByRecipe):
 
 
 class Update(_ByRecipe):
-    """A transformation's `update`. Inside a jitted function it is upstream's own."""
+    """A transformation's `update`. Inside a jitted function it is upstream's own.
+
+    Attributes:
+        _last: The structure of the last call's arguments, and its parts less those arguments.
+        _unkept_hash: The hash of the last structure that could not be kept in `_last`.
+    """
 
     attribute = "update"
-    _last: tuple[Any, Parts] | None = None
-    _last_with_objects: int | None = None
-    _needs_interception = True
+    _last: tuple[PyTreeDef, Parts] | None = None
+    _unkept_hash: int | None = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         has_changed = self.recipe.has_changed()
         if is_staging() or jit_is_disabled():
             return self.__wrapped__(*args, **kwargs)
-        plainly = functools.partial(self.__wrapped__, *args, **kwargs)
+        plain_call = functools.partial(self.__wrapped__, *args, **kwargs)
         parts = None if has_changed else self._split(args, kwargs)
         if parts is None:
-            return runner.after_reading((args, kwargs), self._as_upstream(plainly))
-        made = recompiles.count.programs
-        result = runner.run(parts, plainly, self.recipe.programs)
-        if recompiles.count.programs != made:
+            return runner.after_reading((args, kwargs), self._without_a_program(plain_call))
+        result, compiled = runner.run(parts, plain_call, self.recipe.programs)
+        if compiled:
             self._recompiles.note_compile(self._recompiles.describe(self.__wrapped__, args, kwargs))
         return result
 
-    def _as_upstream(self, plainly: Callable[[], _T]) -> _T:
-        """Operation by operation. Interception slows each, so it ends once it is seen needless."""
-        if not self._needs_interception:
-            return plainly()
-        result, handled = run_eagerly_and_tell(plainly)
-        # Optax's own code takes the same path on every step, and a user's callable may not.
+    def _without_a_program(self, plain_call: Callable[[], _T]) -> _T:
         parts = self.recipe.first_parts
-        self._needs_interception = bool(handled or parts is None or parts.callables)
-        return result
+        if parts is None or parts.callables:  # A user's callable may take a new path on any step.
+            return run_eagerly(plain_call)
+        return self._interception.run(plain_call)
 
-    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts | None:
-        """`_split_call`, but JAX arrays in the last call's tree get its layout at once."""
-        leaves, tree = jax.tree_util.tree_flatten(args)
-        if kwargs or not leaves or not are_arrays(leaves):
+    def _split(self, args: Args, kwargs: Kwargs) -> Parts | None:
+        """`_split_call`, with a shortcut for JAX arrays in the same structure as last time."""
+        leaves, tree = ([], None) if kwargs else jax.tree_util.tree_flatten(args)
+        if not leaves or not are_arrays(leaves):
             # Optax computes with NumPy gradients in NumPy: in their precision, to NumPy results.
             gradients = jax.tree_util.tree_leaves(args[0] if args else kwargs.get("updates"))
             return _split_call(self, args, kwargs) if are_arrays(gradients) else None
-        last = self._last
-        if last is None or last[0] != tree:
-            parts = _split_call(self, args, {})
-            if parts is None or hash(tree) == self._last_with_objects:
-                return parts
-            if holds_objects(tree):  # Remembering it would keep a dropped model's static fields.
-                self._last_with_objects = hash(tree)
-                return parts
-            own_arrays = parts.arrays[: len(parts.arrays) - len(leaves)]
-            last = self._last = tree, parts._replace(arrays=own_arrays)
-        layout, own_arrays, callables, has_numpy = last[1]
-        return Parts(layout, own_arrays + leaves, callables, has_numpy)
+        if (last := self._last) is not None and last[0] == tree:
+            layout, own_arrays, callables, has_numpy = last[1]
+            return Parts(layout, own_arrays + leaves, callables, has_numpy)
+        parts = _split_call(self, args, {})
+        if parts is None or hash(tree) == self._unkept_hash:
+            return parts
+        if holds_objects(tree):  # Keeping it would keep a dropped model's static fields.
+            self._unkept_hash = hash(tree)
+        else:
+            self._last = tree, parts._replace(arrays=parts.arrays[: -len(leaves)])
+        return parts
+
+    @functools.cached_property
+    def _interception(self) -> runner.Interception:
+        return runner.Interception()
 
     @functools.cached_property
     def _recompiles(self) -> recompiles.Recompiles:

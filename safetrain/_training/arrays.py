@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,8 @@ import numpy as np
 from safetrain._support import count_examples, to_numpy
 from safetrain._training.chunks import Chunk, Grouping, ShortSteps, check_dtype
 from safetrain._training.digests import Digest, of_sample
-from safetrain._training.rows import Rows
+from safetrain._training.rows import RowReader
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
 # From 512 KiB on, with the batch, XLA's CPU back end splits each gather between threads. Waking
@@ -22,7 +22,7 @@ _TABLE_BYTES = 480 << 10
 _ALWAYS_READ_BYTES = 1 << 32
 
 
-class Arrays:
+class ArrayData:
     """Cuts arrays into chunks. Only the rows of the current chunk are read.
 
     Args:
@@ -30,12 +30,12 @@ class Arrays:
         drop_last: Leave out the last rows of that order, if they do not fill a batch.
 
     Attributes:
-        steps: In one epoch.
+        steps: The number of steps in one epoch.
     """
 
     def __init__(
         self,
-        data: Any,
+        data: PyTree,
         name: str,
         batch_size: int | None,
         accumulate: int,
@@ -55,24 +55,24 @@ class Arrays:
                 f"batch_size of at most that, in place of {batch_size}."
             )
         self._batch = min(batch_size or self._visited, self._visited)
-        self._window = min(self._batch * accumulate, self._visited)
+        self._window = min(self._batch * accumulate, self._visited)  # The rows of a full step.
         self.steps = math.ceil(self._visited / self._window)
-        self._short = self._visited % self._window
+        self._short = self._visited % self._window  # The rows of the last step, unless it is full.
         self._row_bytes = sum(x.nbytes for x in self._leaves) // self.examples
         self._cut = batch_size, accumulate, seed, drop_last
         self._seed, self._epoch = seed, -1
-        self._readers: list[Rows] = []
+        self._readers: list[RowReader] = []
 
-    def first_batch(self) -> Any:
+    def first_batch(self) -> PyTree:
         return self.sample_batches()[0]
 
-    def sample_batches(self) -> list[Any]:
+    def sample_batches(self) -> list[PyTree]:
         """A batch of each shape."""
         sizes = filter(None, (self._batch, self._visited % self._batch))
         return [self._structure.unflatten([np.asarray(x)[:n] for x in self._leaves]) for n in sizes]
 
     def digest(self, steps: int | None = None) -> Digest:
-        """Of all of the data, for a run of that many `steps`."""
+        """The digest of all of the data, unless it is huge and `steps` end within an epoch."""
         is_huge = self._row_bytes * self.examples > _ALWAYS_READ_BYTES
         if is_huge and steps is not None and steps < self.steps:
             sample = of_sample(self.sample_batches()), self.examples
@@ -89,9 +89,8 @@ class Arrays:
         """
         table = self._table() if grouping.gathers else None
         if table is not None:
-            for chunk in self._row_numbers.chunks(
-                epoch, step, count, grouping._replace(gathers=False), pause
-            ):
+            plain = grouping._replace(gathers=False)
+            for chunk in self._row_numbers.chunks(epoch, step, count, plain, pause):
                 yield chunk._replace(table=table)
             return
         usual = min(pause or self.steps, self.steps - 1) if self._short else pause or self.steps
@@ -109,7 +108,7 @@ class Arrays:
         """Every step, in a chunk of its own."""
         return self.chunks(0, 0, self.steps, Grouping())
 
-    def _table(self) -> Any:
+    def _table(self) -> PyTree | None:
         """A copy of small data, padded so that its length does not decide the program."""
         rows = _TABLE_BYTES // max(self._row_bytes, 1)
         if rows < self.examples:
@@ -120,8 +119,8 @@ class Arrays:
         return jax.device_put(self._structure.unflatten(tables))
 
     @functools.cached_property
-    def _row_numbers(self) -> "Arrays":
-        return Arrays(np.arange(self.examples, dtype=np.int32), "data", *self._cut)
+    def _row_numbers(self) -> "ArrayData":
+        return ArrayData(np.arange(self.examples, dtype=np.int32), "data", *self._cut)
 
     def _chunk(self, epoch: int, step: int, steps: int, slots: int, fills: bool) -> Chunk:
         rows, examples = self._read(epoch, step, steps, slots), np.full(steps, self._window)
@@ -151,20 +150,20 @@ class Arrays:
             buffer[steps * window :] = 0
         return [x.reshape(slots, window, *x.shape[1:]) for x in buffers]
 
-    def _readers_for(self, epoch: int) -> list[Rows]:
+    def _readers_for(self, epoch: int) -> list[RowReader]:
         if epoch != self._epoch:
             order, self._readers = None, []
             if self._seed is not None:
                 order = np.arange(self.examples, dtype=np.min_scalar_type(self.examples))
                 np.random.default_rng((self._seed, epoch)).shuffle(order)
-            self._epoch, self._readers = epoch, [Rows(leaf, order) for leaf in self._leaves]
+            self._epoch, self._readers = epoch, [RowReader(leaf, order) for leaf in self._leaves]
         return self._readers
 
-    def _groups(self, rows: list[np.ndarray], size: int) -> list[Any]:
+    def _groups(self, rows: list[np.ndarray], size: int) -> list[PyTree]:
         """The first `size` rows of each slot, as full batches and a short one."""
         count, short = divmod(size, self._batch)
 
-        def group(first: int, batches: int, length: int) -> Any:
+        def group(first: int, batches: int, length: int) -> PyTree:
             cut = (x[:, first : first + batches * length] for x in rows)
             shaped = [x.reshape(len(x), batches, length, *x.shape[2:]) for x in cut]
             return self._structure.unflatten(shaped)
@@ -173,7 +172,7 @@ class Arrays:
         return [group(*cut) for cut in cuts if cut[1] and cut[2]]
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> np.ndarray:
     """An empty array that the CPU back end can use without copying it."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)

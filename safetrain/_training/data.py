@@ -2,21 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 from jax.extend.core import Var
 
 from safetrain._support import is_loader
-from safetrain._training.arrays import Arrays
-from safetrain._training.loader import Loader
+from safetrain._training.arrays import ArrayData
+from safetrain._training.loader import LoaderData
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
-Data = Arrays | Loader
+Data = ArrayData | LoaderData
 
 
 def open_data(
-    data: Any,
+    data: PyTree,
     name: str,
     batch_size: int | None,
     accumulate: int = 1,
@@ -26,17 +26,17 @@ def open_data(
     """A list is a list of batches, unless it is a list of arrays and `batch_size` is given."""
     is_columns = batch_size is not None and _is_list_of_arrays(data)
     if not is_loader(data) and (is_columns or not isinstance(data, list)):
-        return Arrays(data, name, batch_size, accumulate, seed, drop_last)
+        return ArrayData(data, name, batch_size, accumulate, seed, drop_last)
     if drop_last:
         raise InvalidArgumentError(
             f"drop_last was given, but {name} is an iterable that makes its own batches. Have it "
             "leave out its short batch, or pass the data as a tuple or dict of arrays."
         )
-    return Loader(data, name, accumulate)
+    return LoaderData(data, name, accumulate)
 
 
 @contextlib.contextmanager
-def refusing_several_sets(validation_data: Any, training: Data) -> Iterator[None]:
+def refusing_several_sets(validation_data: object, training: Data) -> Iterator[None]:
     """Name the likely cause of an error, if `validation_data` is a dict of sets."""
     try:
         yield
@@ -52,7 +52,7 @@ def refusing_several_sets(validation_data: Any, training: Data) -> Iterator[None
         ) from error
 
 
-def refuse_ambiguous_list(data: Any, name: str, loss: Callable[[Any], Any]) -> None:
+def refuse_ambiguous_list(data: PyTree, name: str, loss: Callable[[PyTree], object]) -> None:
     """Without `batch_size`, `[x, y]` could be two batches, or one batch's inputs and targets.
 
     It is a list of batches only if the other reading makes no sense: the lengths differ, or
@@ -74,5 +74,5 @@ def refuse_ambiguous_list(data: Any, name: str, loss: Callable[[Any], Any]) -> N
         )
 
 
-def _is_list_of_arrays(data: Any) -> bool:
+def _is_list_of_arrays(data: object) -> bool:
     return isinstance(data, list) and all(getattr(item, "shape", None) for item in data or [None])

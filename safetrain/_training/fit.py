@@ -2,45 +2,43 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import os
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, Literal
 
 import jax
 
+from safetrain import _heap
 from safetrain._support import check_count
-from safetrain._training.arrays import Arrays
+from safetrain._training.arrays import ArrayData
 from safetrain._training.data import Data, open_data, refuse_ambiguous_list, refusing_several_sets
 from safetrain._training.device_state import DeviceState
 from safetrain._training.engine import Engine
-from safetrain._training.frames import clear_frames
-from safetrain._training.loader import Loader
+from safetrain._training.loader import LoaderData
 from safetrain._training.model import split_model
-from safetrain._training.objective import Objective, check_functions
-from safetrain._training.outcome import Outcome
+from safetrain._training.objective import Objective
 from safetrain._training.placement import Placement
 from safetrain._training.plan import Plan
 from safetrain._training.result import FitResult
-from safetrain._training.run import Run
-from safetrain._training.stopping import Stopping
+from safetrain._training.run import FitRun
+from safetrain._training.user_functions import Callback, LossFn, WeightFn, check_functions
+from safetrain._types import OptaxOptimizer, PyTree
 from safetrain.errors import InvalidArgumentError
 
-
-class _Default(int):
-    """A number that the caller did not pass."""
-
-
-_ONE = _Default(1)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def fit(
-    loss_fn: Callable[..., Any],
-    params: Any,
-    tx: Any,
-    data: Any,
-    epochs: int = _ONE,
+    loss_fn: LossFn,
+    params: PyTree,
+    tx: OptaxOptimizer,
+    data: PyTree | Iterable[PyTree],
+    epochs: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
     *,
@@ -48,19 +46,19 @@ def fit(
     eval_every: int | None = None,
     drop_last: bool = False,
     seed: int = 0,
-    wrt: Any = None,
-    weight_fn: Callable[[Any], Any] | None = None,
-    model_state: Any = None,
-    opt_state: Any = None,
+    wrt: PyTree = None,
+    weight_fn: WeightFn | None = None,
+    model_state: PyTree = None,
+    opt_state: PyTree = None,
     keep_opt_state: bool = False,
-    validation_data: Any = None,
+    validation_data: PyTree | Iterable[PyTree] = None,
     patience: int | None = None,
     min_delta: float = 0.0,
     monitor: str = "val_loss",
     mode: Literal["min", "max"] | None = None,
     accumulate: int = 1,
-    callback: Callable[..., Any] | None = None,
-    on_step: Callable[[int, dict[str, Any]], Any] | None = None,
+    callback: Callback | None = None,
+    on_step: Callable[[int, dict[str, Any]], object] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     mesh: jax.sharding.Mesh | None = None,
@@ -81,7 +79,8 @@ def fit(
         params: An NNX module, or any pytree, which may hold modules.
         tx: Any Optax optimizer. One that needs `value`, `value_fn` or the like is given it.
         data: A pytree of arrays with one row for each example, or an iterable of batches.
-        epochs: The number of passes over `data`, counting those in a checkpoint.
+        epochs: The number of passes over `data`, counting those in a checkpoint. By default 1,
+            unless `steps` is given.
         batch_size: For arrays; by default all rows are one batch.
         shuffle: Whether to visit the rows of arrays in a new order in each epoch.
         steps: In place of `epochs`, the number of optimizer steps, counting those in a checkpoint.
@@ -140,11 +139,14 @@ def fit(
         _check_needs("patience", patience, "validation_data", validation_data)
     _check_needs("checkpoint_every", checkpoint_every, "checkpoint_dir", checkpoint_dir)
     plan = Plan(
-        epochs=None if steps is not None and epochs is _ONE else epochs,
+        epochs=1 if epochs is None and steps is None else epochs,
         steps=steps,
         eval_every=eval_every,
         checkpoint_every=checkpoint_every,
-        stopping=Stopping.of(patience, min_delta, monitor, mode),
+        patience=patience,
+        min_delta=min_delta,
+        monitor=monitor,
+        mode=mode,
         callback=callback,
         on_step=on_step,
         keep_opt_state=keep_opt_state,
@@ -165,41 +167,33 @@ def fit(
 
     def train(stack: contextlib.ExitStack) -> FitResult:
         """A function of its own, so that an exception does not keep its locals."""
-        objective = Objective(loss_fn, tx, model, weight_fn)
-        state = DeviceState(objective, arrays, placement, seed, opt_state)
+        state = DeviceState(model, arrays, placement, tx, seed, opt_state)
         stack.callback(state.release)
+        checks_gradients = not state.optimizer_absorbs_nans()
+        objective = Objective(loss_fn, model, state.optimizer, weight_fn, checks_gradients)
         if batch_size is None:
             loss = functools.partial(objective.loss_of, state.carry, state.frozen)
             refuse_ambiguous_list(data, "data", loss)
             refuse_ambiguous_list(validation_data, "validation_data", loss)
         with placement.active():
-            shapes = objective.trace(
-                state.carry, state.frozen, training.first_batch(), train=True
-            ).metrics
-            size = sum(map(math.prod, shapes.values()))
+            shapes = objective.trace(state.carry, state.frozen, training.first_batch()).metrics
+            metric_size = sum(map(math.prod, shapes.values()))
             if validation is not None:
                 with refusing_several_sets(validation_data, training):
                     trace = objective.trace(
                         state.carry, state.frozen, validation.first_batch(), train=False
                     )
                 shapes |= {f"val_{name}": shape for name, shape in trace.metrics.items()}
-        if plan.stopping is not None:
-            plan.stopping.check_monitor(shapes)
-        engine = Engine(objective, placement, state, prefetch, size)
+        plan.check_monitor(shapes)
+        engine = Engine(objective, state, prefetch, metric_size)
         stack.callback(engine.release)
-        run = Run(
-            plan=plan,
-            state=state,
-            engine=engine,
-            outcome=Outcome(model, arrays, state, placement),
-            data=training,
-            validation=validation,
-        )
+        checkpoints = None
         if checkpoint_dir is not None:
             # Imported here, because Orbax takes most of a second.
-            from safetrain._training.checkpoints import identity, resuming, saving
+            from safetrain._training.checkpoints.identity import identify
+            from safetrain._training.checkpoints.resuming import Checkpoints
 
-            settings = {
+            settings: dict[str, object] = {
                 "seed": int(seed),
                 "shuffle": bool(shuffle),
                 "batch_size": batch_size and int(batch_size),
@@ -212,16 +206,11 @@ def fit(
                 "mode": mode or "min",
             }
             with placement.active():
-                call = identity.identify(objective, state, training, validation, plan, settings)
-            run.checkpoints = saving.Checkpoints(checkpoint_dir, model, arrays, state, call)
-            directory = run.checkpoints.directory
-            stack.callback(directory.close)
-            if isinstance(training, Loader):
-                training.leave(directory.name)  # Even a call that is refused has taken a batch.
-            directory.claim()
-            resuming.resume(run, run.checkpoints)
-            if isinstance(training, Loader):
-                stack.callback(training.leave, directory.name, run.progress)
+                identity = identify(objective, state, training, validation, plan, settings)
+            checkpoints = Checkpoints(checkpoint_dir, identity, state)
+        run = FitRun(plan, state, engine, training, validation, checkpoints)
+        if checkpoints is not None:
+            checkpoints.open_for(run, stack)
         run.train(progress)
         return run.result(to_host)
 
@@ -230,27 +219,27 @@ def fit(
         with contextlib.ExitStack() as stack:
             return train(stack)
     except BaseException as error:
-        clear_frames(error, handled)
+        _clear_frames(error, handled)
         raise
 
 
-def _check_needs(name: str, value: Any, needs: str, needed: Any) -> None:
+def _check_needs(name: str, value: object, needs: str, needed: object) -> None:
     if value is not None and needed is None:
         raise InvalidArgumentError(f"{name} was given without {needs}. Pass both, or neither.")
 
 
 def _check_data(data: Data, validation: Data | None, batch_size: int | None, plan: Plan) -> None:
-    if batch_size and not isinstance(data, Arrays) and not isinstance(validation, Arrays):
+    if batch_size and not isinstance(data, ArrayData) and not isinstance(validation, ArrayData):
         raise InvalidArgumentError(
             "batch_size was given, but data is an iterable that makes its own batches. Leave "
             "batch_size out, or pass the data as a tuple or dict of arrays."
         )
-    is_stream = isinstance(data, Loader) and data.is_one_shot
+    is_stream = isinstance(data, LoaderData) and data.is_one_shot
     has_passes = not is_stream if plan.epochs is None else plan.epochs > 1
     if is_stream and has_passes:
         raise _one_shot_error("data", f"the first of {plan.epochs} epochs")
     has_evaluations = has_passes or plan.eval_every is not None
-    if isinstance(validation, Loader) and validation.is_one_shot and has_evaluations:
+    if isinstance(validation, LoaderData) and validation.is_one_shot and has_evaluations:
         raise _one_shot_error("validation_data", "its first evaluation")
 
 
@@ -259,3 +248,30 @@ def _one_shot_error(name: str, first: str) -> InvalidArgumentError:
         f"{name} is a one-shot iterator, which would be empty after {first}. Pass a list, or an "
         "object that can be iterated again."
     )
+
+
+def _clear_frames(error: BaseException, outer: BaseException | None) -> None:
+    """Drop the locals, and so the arrays, of the finished frames that `error` keeps.
+
+    Args:
+        outer: An exception that the caller was already handling, and that is left alone.
+    """
+
+    def causes(each: object) -> list[object]:
+        return [getattr(each, name, None) for name in ("__cause__", "__context__")]
+
+    for each in _heap.walk([error], causes, {id(outer): None}):
+        for frame, _ in traceback.walk_tb(getattr(each, "__traceback__", None)):
+            # JAX hides its frames from a traceback, but the visible ones still lead back to them.
+            with contextlib.suppress(RuntimeError):  # Raised at the first frame still running.
+                link: FrameType | None = frame
+                while link is not None:
+                    if not _may_go_on(link):
+                        link.clear()
+                    link = link.f_back
+
+
+def _may_go_on(frame: FrameType) -> bool:
+    """Clearing a suspended generator's frame would close it, and the caller may still need it."""
+    is_ours = frame.f_globals.get("__name__", "").startswith("safetrain.")
+    return bool(frame.f_code.co_flags & _RESUMABLE) and not is_ours

@@ -4,20 +4,25 @@ import copy
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from safetrain._training.result import FitResult
+from safetrain._types import PyTree
 
 Value = float | np.ndarray
 """The value of a metric: a number, or for a metric such as a confusion matrix, an array."""
 
 Entry = dict[str, Value]
-History = dict[str, list[Any]]
+"""One entry of the history: the mean of each metric over a stretch of steps."""
+
+Measured = tuple[dict[str, np.ndarray], np.ndarray]
+"""The metrics of some steps, and the weights of those steps. Each array has a row for each step."""
 
 
 def by_step(values: np.ndarray) -> list[Value]:
-    """The values of one metric in a report."""
+    """The rows of one metric in a `Measured`."""
     return values.tolist() if values.ndim == 1 else list(values.astype(np.float64))
 
 
@@ -52,37 +57,32 @@ class Means:
         weights = {name: self.examples - self.missed.get(name, 0) for name in names}
         return {prefix + name: self.sums[name] / (weights[name] or math.nan) for name in names}
 
-    @classmethod
-    def of(cls, reports: Iterable[tuple[dict[str, np.ndarray], np.ndarray]]) -> "Means":
-        means = cls()
-        for report in reports:
-            means.add(*report)
-        return means
-
 
 @dataclasses.dataclass
 class Progress:
-    """The steps taken, and their history.
+    """The steps taken, and their history. The fields, in this order, are in a checkpoint's record.
+
+    Those from `position` on serve only to bring a loader back to its place when the run resumes.
 
     Attributes:
         epoch: The number of finished passes over the data.
         current: The means since the last entry of `history`.
         is_entry_due: `current` is complete, and has yet to be evaluated and entered.
         best_epoch: The index in `history` of the best value of the metric that `patience` watches.
-        best_step: The steps that had been taken at that entry.
+        best_step: The steps that had been taken at the best entry.
         patience_from: The index in `history` from which entries count for `patience`.
         tail: The entry for `current`, if the run ended between two entries. It is kept apart, so
             that a longer run can go on as if there had been no end.
         length: The `epochs` and `steps` of the call that came this far.
-        stopped: That `length`, if the callback stopped the run.
+        stopped: That call's `length`, if the callback stopped the run.
         is_callback_due: The callback raised an error at the last entry, and so gave no answer.
         is_out_of_data: A stream ended before `steps`, and the run with it.
-        position: The loader's own account of where it was in the current pass.
-        position_step: The step of the pass at which it gave that account. It may be earlier.
+        position: What the loader's `get_state` said in the current pass, as a Python literal.
+        position_step: The step of the pass that `position` is for. It may be an earlier step.
         loader_from: The epoch from which on the run has had this loader.
-        first_pass_end: The digest of the batches of the last step of its first pass.
+        first_pass_end: The digest of the batches of the last step of that epoch.
         last_batch: The digest of the batches of the last step.
-        next_batch: The digest of the batch after those, if a callback could have changed it.
+        next_batch: The digest of the next step's first batch, if a callback could have changed it.
     """
 
     epoch: int = 0
@@ -90,7 +90,7 @@ class Progress:
     steps: int = 0
     current: Means = dataclasses.field(default_factory=Means)
     is_entry_due: bool = False
-    history: History = dataclasses.field(default_factory=lambda: {"loss": []})
+    history: dict[str, list[Value]] = dataclasses.field(default_factory=lambda: {"loss": []})
     best_epoch: int | None = None
     best_step: int | None = None
     patience_from: int = 0
@@ -107,15 +107,15 @@ class Progress:
     last_batch: int | None = None
     next_batch: int | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return json.loads(json.dumps(dataclasses.asdict(self), default=np.ndarray.tolist))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
-        def value(stored: float | list[Any]) -> Value:
+        def value(stored: float | list[object]) -> Value:
             return np.array(stored) if isinstance(stored, list) else stored
 
-        def entry(stored: dict[str, Any]) -> Entry:
+        def entry(stored: dict[str, float | list[object]]) -> Entry:
             return {name: value(x) for name, x in stored.items()}
 
         current, tail = fields["current"], fields.get("tail")
@@ -145,20 +145,20 @@ class Progress:
         self.current, self.is_entry_due = Means(), False
         self.tail, self.tail_is_best = None, False
 
-    def forget_best(self) -> None:
-        """From now on, entries are compared only with each other."""
-        self.best_epoch, self.tail_is_best, self.patience_from = None, False, self.entries
-
     def with_tail(self) -> "Progress":
-        """As the user sees it."""
+        """This progress as the user sees it, with the tail as the last entry of the history."""
         if self.tail is None:
             return self
         whole = copy.deepcopy(self)
         whole.add_entry(self.tail, self.tail_is_best)
         return whole
 
+    def result(self, params: PyTree, model_state: PyTree, opt_state: PyTree) -> FitResult:
+        seen = self.with_tail()
+        return FitResult(params, seen.history, model_state, seen.steps, seen.best_epoch, opt_state)
+
     def lacks_entry(self) -> bool:
-        """Whether it has steps that neither the history nor the tail covers."""
+        """Whether there are steps that neither the history nor the tail covers."""
         return bool(self.current.sums) and self.tail is None
 
     def is_at_best(self) -> bool:

@@ -17,7 +17,7 @@ class Interrupts:
     """A step donates its state, so an exception at the wrong moment would leave none to save.
 
     Args:
-        is_on: If not, Ctrl-C acts at once, as it does anywhere.
+        is_on: If false, Ctrl-C acts at once, as it does anywhere.
 
     Attributes:
         caught: The interrupt, once there was one. The caller saves, and then raises it.
@@ -51,7 +51,7 @@ class Interrupts:
         self._deliver()
 
     def allowing(self, work: Callable[[], T]) -> T | None:
-        """Do `work`, which may be interrupted anywhere. Returns None if it is, or a fit was."""
+        """Do `work`, which Ctrl-C may end anywhere. After any interrupt, this returns None."""
         if not self._is_on:
             return work()
         if self.caught is not None:

@@ -15,71 +15,72 @@ from safetrain._support import count_examples, empty_error
 from safetrain._training.chunks import Chunk, check_dtype
 from safetrain._training.digests import Digest, of_sample
 from safetrain._training.history import Progress
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
-# For the id of a loader that a fit with checkpoints has read, `Loader.left_by` and `left_at`.
-_left: dict[int, tuple[str, int | None, weakref.ref[Any]]] = {}
+# A loader object outlives a fit, and the next fit must know how far it has been read. So for the id
+# of each that a fit with checkpoints has read, this holds the next `left_by` and `left_at`.
+_left: dict[int, tuple[str, int | None, weakref.ref[object]]] = {}
+_NEVER_READ: tuple[str | None, int | None, object] = None, None, None
 
 
-class Loader:
+class LoaderData:
     """Reads a loader pass by pass, and never further than the steps that were asked for.
 
     Attributes:
-        steps: In one pass, if the loader has a length. Only a guess, for the progress bar.
-        is_list: It is a plain list, so all of it can be seen, and every pass is the same.
-        is_one_shot: It is an iterator, and has one pass.
-        left_by: The checkpoint directory of the last fit that read this same object.
-        left_at: The steps that that run had taken, if it had read no further batch.
-        may_rewind_early: It may finish its pass, and report the start of the next one, while the
-            batches of a short last step are collected.
+        steps: The steps in one pass, if the loader has a length. It is only a guess.
+        is_list: The loader is a plain list, so all of it can be seen, and every pass is the same.
+        is_one_shot: The loader is an iterator, and has one pass.
+        left_by: The checkpoint directory of the last fit that read this same loader object.
+        left_at: The steps that that fit had taken, if it had read no further batch.
+        may_rewind_early: The loader may finish its pass, and report the start of the next one,
+            while the batches of a short last step are collected.
         ended: `chunks` met the end of a pass. Whoever acts on that clears it.
     """
 
     def __init__(self, data: Any, name: str, accumulate: int) -> None:
         self._data, self._name, self._accumulate = data, name, accumulate
         self.is_list, self.is_one_shot = type(data) is list, isinstance(data, Iterator)
-        self.left_by: str | None = None
-        self.left_at: int | None = None
-        if id(data) in _left:
-            self.left_by, self.left_at, _ = _left.pop(id(data))
+        self.left_by, self.left_at, _ = _left.pop(id(data), _NEVER_READ)
         self.may_rewind_early = accumulate > 1 and _saves_position(data) and not self.is_one_shot
-        self._ranks: Any = None
+        self._ranks: tuple[jax.tree_util.PyTreeDef, list[int]] | None = None
         self.ended = self._exhausted = False
         self.steps: int | None = None
         with contextlib.suppress(TypeError):
             self.steps = math.ceil(len(data) / accumulate)
-        self._iterator: Iterator[Any] | None = None
-        self._peeked: list[Any] = []
+        self._iterator: Iterator[PyTree] | None = None  # None between two passes.
+        self._step = 0  # The steps that have been read in this pass.
+        self._bookmark: tuple[str | None, int] = None, 0
+        self._peeked: list[PyTree] = []
         if self.peek() is None:  # So that empty data is refused before any training.
             raise empty_error(name)
 
-    def peek(self) -> Any:
+    def peek(self) -> PyTree | None:
         """The next batch, which is kept for its step. None at the end of a pass."""
-        if self._iterator is None:
-            self._begin_pass()
+        self._open_pass()
         self._peeked = self._peeked or self._take(1)
         return self._peeked[0] if self._peeked else None
 
     def leave(self, directory: str, progress: Progress | None = None) -> None:
-        """Tell the next fit that is given the same object whether it stands at `progress`."""
+        """Tell the next fit that is given this loader whether it stands at `progress`."""
         key, steps = id(self._data), None
         if progress is not None and self._step == progress.step_in_epoch and not self._peeked:
             steps = progress.steps
         with contextlib.suppress(TypeError):  # Not every type has weak references.
             _left[key] = directory, steps, weakref.ref(self._data, lambda _: _left.pop(key, None))
 
-    def first_batch(self) -> Any:
-        """Until it is read."""
+    def first_batch(self) -> PyTree:
+        """The first batch, which is there until the first step has been read."""
         return self._peeked[0]
 
-    def sample_batches(self) -> list[Any]:
+    def sample_batches(self) -> list[PyTree]:
         """Of a list, a batch of each shape. Any other loader shows only its first."""
         batches = self._data if self.is_list else self._peeked
         by_shape = {tuple(map(np.shape, jax.tree.leaves(batch))): batch for batch in batches}
         return list(map(self._checked, by_shape.values()))
 
     def digest(self, steps: int | None = None) -> Digest:
-        """Of all of a list. Any other loader shows only its first batch and its length."""
+        """The digest of all of a list, or of any other loader's first batch and length."""
         if self.is_list:
             return Digest.of_data(jax.tree.leaves(self._data))
         length = [] if self.steps is None or self.is_one_shot else [np.array([self.steps])]
@@ -100,13 +101,13 @@ class Loader:
             self._end_pass()  # First, since a generator may change the loader as it is closed.
             self._data.set_state(ast.literal_eval(position))
             if step:
-                self._begin_pass()
+                self._open_pass()
         elif _saves_position(self._iterator) and (position is not None or not step):
             for _ in range(passes):
                 self.skip_pass()
             if position is None:
                 return True
-            iterator: Any = self._begin_pass() if self._iterator is None else self._iterator
+            iterator: Any = self._open_pass()
             iterator.set_state(ast.literal_eval(position))
         else:
             return False
@@ -114,12 +115,12 @@ class Loader:
         return True
 
     def stand_at(self, step: int) -> None:
-        """Take its next batches to be those of that step of the pass."""
+        """Count the loader's next batches as those of that step of the pass."""
         self._step, self._bookmark = step, (self._bookmark[0], step)
 
     def skip_pass(self) -> None:
-        """Have the next pass be a later one. It is read only if that could matter."""
-        iterator = self._begin_pass() if self._iterator is None else self._iterator
+        """End this pass. Its batches are read only if that could change the later passes."""
+        iterator = self._open_pass()
         if not self.is_list and not _saves_position(iterator):
             while self._take(1):
                 pass
@@ -129,8 +130,7 @@ class Loader:
         """The next `count` steps, or as many as the pass has left."""
         self.ended = False
         for _ in itertools.count() if count is None else range(count):
-            if self._iterator is None:
-                self._begin_pass()
+            self._open_pass()
             self._step += 1  # Before reading, so that an interrupted step leaves no bookmark.
             window = [self._peeked.pop()] if self._peeked else []
             window += self._take(self._accumulate - len(window))
@@ -148,12 +148,15 @@ class Loader:
             raise self.empty_again_error()
         return itertools.chain(iter([first]), chunks)
 
-    def _begin_pass(self) -> Iterator[Any]:
-        self._step, self._bookmark = -1, (_position(self._data), 0)
-        self._iterator = iterator = iter(self._data)
-        self._bookmark = self._bookmark[0] or _position(iterator), 0
-        self._step, self._exhausted = 0, False
-        return iterator
+    def _open_pass(self) -> Iterator[PyTree]:
+        """The iterator of the current pass, which begins here if the last pass has ended."""
+        if self._iterator is None:
+            # Until `iter` has returned the loader is at no step, in case of an interrupt.
+            self._step, self._bookmark = -1, (_position(self._data), 0)
+            self._iterator = iter(self._data)
+            self._bookmark = self._bookmark[0] or _position(self._iterator), 0
+            self._step, self._exhausted = 0, False
+        return self._iterator
 
     def _end_pass(self, ended: bool = False) -> None:
         self.ended, self._step, self._exhausted, self._peeked = ended, 0, False, []
@@ -165,17 +168,17 @@ class Loader:
             "must start again from the first batch."
         )
 
-    def _take(self, count: int) -> list[Any]:
-        # Not `islice`, which would call `iter` on the iterator. Some start again when it does.
-        batches: list[Any] = []
+    def _take(self, count: int) -> list[PyTree]:
+        # Not `islice`, which would call `iter` on the iterator. Some loaders then start again.
+        batches: list[PyTree] = []
         while self._iterator is not None and not self._exhausted and len(batches) < count:
             try:
                 batches.append(self._checked(next(self._iterator)))
-            except StopIteration:  # Asked again, some would begin their next pass.
+            except StopIteration:  # Asked again, some loaders would begin their next pass.
                 self._exhausted = True
         return batches
 
-    def _checked(self, batch: Any) -> Any:
+    def _checked(self, batch: PyTree) -> PyTree:
         count_examples(batch, f"a batch of {self._name}")
         # Copied, because a loader may refill its buffer while the device is still reading it.
         batch = jax.tree.map(
@@ -194,7 +197,7 @@ class Loader:
         return batch
 
 
-def _saves_position(loader: Any) -> bool:
+def _saves_position(loader: object) -> bool:
     return hasattr(loader, "get_state") and hasattr(loader, "set_state")
 
 
@@ -210,7 +213,8 @@ def _position(loader: Any) -> str | None:
     return text
 
 
-def _stack(*arrays: Any) -> Any:
+def _stack(*arrays: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    """One leaf of the batches of a step, with the shape that it has in a `Chunk`."""
     if len(arrays) == 1:
         return arrays[0].reshape(1, 1, *arrays[0].shape)
     return (jax.numpy if isinstance(arrays[0], jax.Array) else np).stack(arrays)[None]

@@ -1,40 +1,56 @@
 """A user's `params` and `model_state` as one numbered list of arrays."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from types import FunctionType
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
-from safetrain._nnx.cycles import freeing_cycles
-from safetrain._nnx.form import Form, Leaf, Path, plain_path, take_apart
-from safetrain._nnx.optional import nnx
+from safetrain._compile.keys import is_plain
+from safetrain._compile.weak_trees import kept_alive_by
+from safetrain._models.form import (
+    Form,
+    HoldsStructures,
+    Leaf,
+    PlainPath,
+    form_and_leaves,
+    is_equinox,
+    plain_path,
+)
+from safetrain._models.optional_nnx import nnx
+from safetrain._models.selection import optimizers_view, trained_leaves
 from safetrain._support import difference, refuse_masked, type_name
 from safetrain._training.placement import is_key
-from safetrain._training.selection import trained_leaves
+from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
-Name = tuple[str, ...]
+ArrayName = tuple[str, ...]
 """What an array is called in errors and checkpoints, such as `("params", "dense", "kernel")`."""
 
-Numbered = dict[int, Any]
-"""Some of a model's arrays, by their numbers."""
+Numbered = dict[int, jax.Array]
+"""Some of a model's arrays, by their numbers. The caller's own may be NumPy's, or Python floats."""
+
+HostArrays = dict[ArrayName, np.ndarray]
 
 
-class Model:
+class Model(HoldsStructures):
     """Converts between the user's model and its arrays. It holds none of them.
 
+    Pickles of a `StepState` name this class and its attributes.
+
     Attributes:
-        names: Of all arrays: those of `params`, then those of `model_state`.
-        trained: The numbers of those that are trained, in the order of `tree`.
-        tree: Their structure as the optimizer sees it: that of `params`, with None for each other
-            leaf. For one NNX module, its pure `State` of trained Variables.
-        frozen: The numbers of those that `wrt` leaves out.
-        state: The numbers of those in `model_state`.
+        names: The name of each array: first those of `params`, then those of `model_state`.
+        trained: The numbers of the trained arrays, in the order of `tree`.
+        tree: The structure in which the optimizer sees the trained arrays.
+        frozen: The numbers of the arrays that `wrt` leaves out.
+        state: The numbers of the arrays in `model_state`.
     """
 
     def __init__(
-        self, params: Any, model_state: Any, wrt: Any, form: Form, leaves: list[Leaf]
+        self, params: PyTree, model_state: PyTree, wrt: PyTree, form: Form, leaves: list[Leaf]
     ) -> None:
         self.has_state = model_state is not None
         if self.has_state and isinstance(params, nnx.Module):
@@ -53,61 +69,56 @@ class Model:
         if not any(is_trained):
             raise _nothing_to_train(params, wrt)
         self.frozen = [i for i, trains in enumerate(is_trained) if wrt is not None and not trains]
-        self.tree, self.trained = self._optimizers_view(params, leaves, is_trained)
+        self.trained, self.tree = jax.tree.flatten(optimizers_view(params, form, is_trained))
 
-    def join(self, *parts: Numbered) -> tuple[Any, Any]:
+    def join(self, *parts: Mapping[int, ArrayLike]) -> tuple[PyTree, PyTree]:
         """The user's `params` and `model_state`. Later `parts` override earlier ones."""
         arrays = {i: array for part in parts for i, array in part.items()}
         return self._form.join([arrays[i] for i in range(self.state.start)]), self.state_of(arrays)
 
-    def state_of(self, arrays: Numbered) -> Any:
+    def state_of(self, arrays: Mapping[int, ArrayLike]) -> PyTree:
         return self._state_tree.unflatten([arrays[i] for i in self.state])
 
-    def numbered(self, trainable: Iterable[Any]) -> Numbered:
+    def is_immutable(self) -> bool:
+        """Whether its static fields are known to be values that nobody can change in place."""
+
+        def is_container(value: object) -> bool:
+            return isinstance(value, tuple | PyTreeDef)
+
+        def is_constant(value: object) -> bool:
+            if isinstance(value, FunctionType | Enum):  # A deep copy shares these too.
+                return True
+            if not hasattr(value, "__dict__"):
+                return is_plain(value)
+            # Every Equinox structure holds an empty object that stands for a missing field.
+            return is_equinox(value) and not vars(value)
+
+        form = self._form
+        parts = form.tree, form.graph, self._state_tree, *form.statics.values()
+        return all(is_container(x) or is_constant(x) for x in kept_alive_by(parts, is_container))
+
+    def numbered(self, trainable: Iterable[jax.Array]) -> Numbered:
         return dict(zip(self.trained, trainable, strict=True))
 
-    def changes(self, params: Any, before: Numbered) -> Numbered:
+    def changes(self, params: PyTree, before: Numbered) -> Numbered:
         """The arrays that a call put into the NNX Variables of `params`, which `join` made.
 
-        What it added, as `sow` does, has no place among the arrays and is dropped.
+        What the call added, as `sow` does, has no place among the arrays and is dropped.
         """
         if not self._form.nodes:
             return {}
-        now: dict[Path, Any] = {
+        now = {
             leaf.path: leaf.value
-            for leaf in take_apart(params)[1]
+            for leaf in form_and_leaves(params)[1]
             if leaf.in_module or leaf.variable is not None
         }
         found = {i: now.get(path, before[i]) for i, path in enumerate(self._paths)}
         return {i: array for i, array in found.items() if array is not before[i]}
 
-    def _optimizers_view(
-        self, params: Any, leaves: Sequence[Leaf], is_trained: Sequence[bool]
-    ) -> tuple[Any, list[int]]:
-        """Build a model around markers, to see where each array ends up."""
-        markers = [np.empty(0) for _ in leaves]
-        pending = {id(marker): i for i, marker in enumerate(markers) if is_trained[i]}
 
-        def is_pending(path: Path, entry: Any) -> bool:
-            return any(id(x) in pending for x in jax.tree.leaves(entry))
-
-        def opened(node: Any) -> Any:
-            if not isinstance(node, nnx.Pytree):
-                return node
-            with freeing_cycles():
-                return nnx.as_pure(nnx.state(node, is_pending))
-
-        marked = self._form.join(markers)
-        # A module inside a pytree stays a module if it can, so that masks made from `params` fit.
-        marked = opened(marked) if isinstance(params, nnx.Module) else jax.tree.map(opened, marked)
-        numbers = jax.tree.map(lambda marker: pending.pop(id(marker), None), marked)
-        trained, tree = jax.tree.flatten(numbers)
-        return tree, trained
-
-
-def split_model(params: Any, model_state: Any, wrt: Any) -> tuple[Model, Numbered]:
+def split_model(params: PyTree, model_state: PyTree, wrt: PyTree) -> tuple[Model, Numbered]:
     """The model, and the caller's own arrays."""
-    form, leaves = take_apart(params)
+    form, leaves = form_and_leaves(params)
     arrays = [*(leaf.value for leaf in leaves), *jax.tree.leaves(model_state)]
     model = Model(params, model_state, wrt, form, leaves)
     for name, array in zip(model.names, arrays, strict=True):
@@ -115,7 +126,7 @@ def split_model(params: Any, model_state: Any, wrt: Any) -> tuple[Model, Numbere
     return model, dict(enumerate(arrays))
 
 
-def distinct_names(paths: Iterable[Path]) -> list[Name]:
+def distinct_names(paths: Iterable[PlainPath]) -> list[ArrayName]:
     """Orbax joins keys with dots, so `{"a.b": x, "a": {"b": y}}` needs a suffix on one of them."""
     names, taken = [], set()
     for path in paths:
@@ -127,29 +138,31 @@ def distinct_names(paths: Iterable[Path]) -> list[Name]:
     return names
 
 
-def named_leaves(first: str, tree: Any) -> dict[Name, Any]:
+def named_leaves(first: str, tree: PyTree) -> dict[ArrayName, jax.Array]:
     """The leaves of `tree` in order, under names that start with `first`."""
     found = jax.tree.leaves_with_path(tree)
     names = distinct_names((first, *plain_path(keys)) for keys, _ in found)
     return {name: leaf for name, (_, leaf) in zip(names, found, strict=True)}
 
 
-def type_difference(expected: dict[Name, Any], given: dict[Name, Any]) -> str | None:
+def type_difference(
+    expected: Mapping[ArrayName, object], given: Mapping[ArrayName, object]
+) -> str | None:
     """The first way in which two sets of arrays differ in name, shape or dtype, in words."""
 
-    def types(arrays: dict[Name, Any]) -> dict[str, str]:
+    def types(arrays: Mapping[ArrayName, object]) -> dict[str, str]:
         return {"/".join(name): _stored_type(array) for name, array in arrays.items()}
 
     return difference(types(expected), types(given))
 
 
-def _stored_type(array: Any) -> str:
+def _stored_type(array: object) -> str:
     if is_key(array):
         array = jax.eval_shape(jax.random.key_data, array)
     return type_name(array if hasattr(array, "dtype") else np.asarray(array))
 
 
-def _nothing_to_train(params: Any, wrt: Any) -> InvalidArgumentError:
+def _nothing_to_train(params: PyTree, wrt: PyTree) -> InvalidArgumentError:
     if wrt is not None:
         return InvalidArgumentError(
             "wrt selects no floating-point array of params, so there is nothing to train. Check "

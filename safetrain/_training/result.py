@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from safetrain._types import PyTree
+
 
 @dataclasses.dataclass(frozen=True)
 class FitResult:
@@ -26,9 +28,9 @@ class FitResult:
         (0.5, 1)
     """
 
-    params: Any
+    params: PyTree
     history: dict[str, list[Any]]
-    model_state: Any = None
+    model_state: PyTree = None
     steps: int = 0
     best_epoch: int | None = None
-    opt_state: Any = None
+    opt_state: PyTree = None

@@ -1,14 +1,13 @@
 """Read an array's rows in an epoch's order, without letting a memory map fill the process."""
 
 import mmap
-from typing import Any
 
 import numpy as np
 
 _BLOCK_BYTES = 1 << 23
 
 
-class Rows:
+class RowReader:
     """The rows of `array` in `order`, or in their own order for None. Read them front to back."""
 
     def __init__(self, array: np.ndarray, order: np.ndarray | None) -> None:
@@ -23,7 +22,7 @@ class Rows:
         """Fill `into` with the rows from `start` on."""
         end = start + len(into)
         if self._map is not None and self._order is not None:
-            self._read_through_blocks(self._order, start, into)
+            self._read_through_blocks(self._map, self._order, start, into)
         elif self._order is not None:
             _take(self._array, self._order[start:end], into)
         else:
@@ -31,16 +30,18 @@ class Rows:
             if self._map is not None:
                 self._map.madvise(mmap.MADV_DONTNEED)
 
-    def _read_through_blocks(self, order: np.ndarray, start: int, into: np.ndarray) -> None:
+    def _read_through_blocks(
+        self, file: mmap.mmap, order: np.ndarray, start: int, into: np.ndarray
+    ) -> None:
         while len(into):
             if not 0 <= start - self._start < len(self._places):
                 self._start = start
-                self._sweep(order[start : start + self._per_block])
+                self._sweep(file, order[start : start + self._per_block])
             places = self._places[start - self._start :][: len(into)]
             _take(self._block, places, into[: len(places)])
             start, into = start + len(places), into[len(places) :]
 
-    def _sweep(self, numbers: np.ndarray) -> None:
+    def _sweep(self, file: mmap.mmap, numbers: np.ndarray) -> None:
         """Gather rows in one pass over the file, handing its pages back piece by piece.
 
         Touching a row maps up to megabytes around it, which count as this process's memory.
@@ -54,7 +55,7 @@ class Rows:
         ordered, done = numbers[by_piece], 0
         for count in filter(None, np.bincount(pieces).tolist()):
             _take(self._array, ordered[done : done + count], self._block[done : done + count])
-            self._map.madvise(mmap.MADV_DONTNEED)
+            file.madvise(mmap.MADV_DONTNEED)
             done += count
         self._places = np.empty_like(by_piece)
         self._places[by_piece] = np.arange(len(numbers))
@@ -67,11 +68,11 @@ def _take(array: np.ndarray, numbers: np.ndarray, into: np.ndarray) -> None:
         into[:] = array[numbers]
 
 
-def _releasable_map(array: np.ndarray) -> Any:
+def _releasable_map(array: np.ndarray) -> mmap.mmap | None:
     """The map behind `array`. Not a copy-on-write one, whose pages may hold unsaved changes."""
-    base: Any = array
+    base: object = array
     mode = None
     while isinstance(base, np.ndarray):
         base, mode = base.base, getattr(base, "mode", None) or mode
-    shared = isinstance(base, mmap.mmap) and mode in ("r", "r+", "w+")
-    return base if shared and hasattr(mmap, "MADV_DONTNEED") else None
+    is_releasable = mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED")
+    return base if isinstance(base, mmap.mmap) and is_releasable else None

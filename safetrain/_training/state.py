@@ -2,14 +2,14 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax.training import train_state
 
 from safetrain._optimizers.initial_state import settled, unshared
+from safetrain._types import Function, OptaxOptimizer, PyTree
 
 
 class TrainState(train_state.TrainState):
@@ -31,7 +31,7 @@ class TrainState(train_state.TrainState):
 
     @classmethod
     def create(
-        cls, *, apply_fn: Callable[..., Any] | None, params: Any, tx: Any, **kwargs: Any
+        cls, *, apply_fn: Function | None, params: PyTree, tx: OptaxOptimizer, **kwargs: object
     ) -> Self:
         """A state at step 0, with `opt_state` initialised from `params`.
 
@@ -48,12 +48,12 @@ class TrainState(train_state.TrainState):
         return state.replace(**fields)
 
 
-def _without_shared_buffers(tree: Any, taken: set[int]) -> Any:
+def _without_shared_buffers(tree: PyTree, taken: set[int]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     own = [unshared(leaf, taken) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
     return tree if all(map(operator.is_, own, leaves)) else structure.unflatten(own)
 
 
-def _ByValue(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _ByValue(fn: Function) -> Function:
     """Older pickles wrap `apply_fn` and `tx` in this name."""
     return fn

@@ -1,26 +1,28 @@
 """`safetrain.train_step`."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from safetrain._compile.recompiles import Recompiles
-from safetrain._compile.specialization import Policy
+from safetrain._compile import policies
+from safetrain._compile.function_state import FunctionState
+from safetrain._compile.report.recompiles import Recompiles
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
+from safetrain._jax import errors
+from safetrain._training.carried import in_space
 from safetrain._training.device_state import DeviceState
+from safetrain._training.loss import Metrics
 from safetrain._training.model import Model, Numbered, split_model
-from safetrain._training.objective import Carry, FrozenArraysChange, Objective, check_functions
-from safetrain._training.placement import Placement, put
+from safetrain._training.objective import Carry, FrozenArraysChange, Objective
+from safetrain._training.optimizer import TracedOptimizer
+from safetrain._training.placement import Placement, committed_sharding, put
+from safetrain._training.user_functions import LossFn, check_functions
+from safetrain._types import OptaxOptimizer, PyTree
 from safetrain.errors import InvalidArgumentError
-
-
-class ConsumedArrayError(InvalidArgumentError, RuntimeError):
-    """JAX raises a `ValueError` or a `RuntimeError` for a deleted array, and this is both."""
 
 
 @functools.partial(
@@ -40,20 +42,26 @@ class StepState:
 
     carry: Carry
     model: Model = dataclasses.field(repr=False)
-    frozen: Numbered = dataclasses.field(default_factory=dict, repr=False)
+    frozen: Numbered = dataclasses.field(repr=False)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "StepState":
+        """Copy the arrays alone if that is enough: Equinox keeps every module that it copies."""
+        if self.model.is_immutable():
+            return jax.tree.map(lambda array: copy.deepcopy(array, memo), self)
+        return StepState(**copy.deepcopy(vars(self), memo))
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The parameters, in the form given to `init`. The next step consumes their arrays."""
         trainable = self.model.numbered(self.carry.trainable)
         return self.model.join(trainable, self.carry.rest, self.frozen)[0]
 
     @property
-    def model_state(self) -> Any:
+    def model_state(self) -> PyTree:
         return self.model.state_of(self.carry.rest)
 
     @property
-    def opt_state(self) -> Any:
+    def opt_state(self) -> PyTree:
         return self.carry.opt_state
 
     @property
@@ -64,32 +72,37 @@ class StepState:
 class TrainStep:
     """A compiled training step. Make one with `train_step`."""
 
-    def __init__(self, loss_fn: Callable[..., Any], tx: Any, wrt: Any = None) -> None:
+    def __init__(self, loss_fn: LossFn, tx: OptaxOptimizer, wrt: PyTree = None) -> None:
         check_functions(loss_fn, tx)
-        self._objective, self._wrt = functools.partial(Objective, loss_fn, tx), wrt
+        self._tx, self._wrt = tx, wrt
 
-        def train_step(model: Model, carry: Carry, frozen: Numbered, batch: Any) -> Any:
+        def train_step(
+            model: Model, carry: Carry, frozen: Numbered, batch: PyTree
+        ) -> tuple[Carry, Metrics]:
             window = [jax.tree.map(lambda x: x[None], batch)]
-            carry, opt_tree = carry.flattened()
-            carry, report, _ = Objective(loss_fn, tx, model).step(carry, frozen, window, opt_tree)
+            trainable = list(map(in_space, carry.trainable))
+            optimizer = TracedOptimizer(tx, model.tree, trainable, carry.opt_state)
+            objective, (carry, opt_tree) = Objective(loss_fn, model, optimizer), carry.flattened()
+            carry, report, _ = objective.step(carry, frozen, window, opt_tree)
             return carry._replace(opt_state=opt_tree.unflatten(carry.opt_state)), report.metrics
 
-        policy = Policy(
-            {"static_argnums": 0, "donate_argnums": 1}, recompiles=Recompiles("train_step")
+        options = {"static_argnums": 0, "donate_argnums": 1}
+        state = FunctionState(
+            policies.STEP, options, guard=EscapeGuard(), recompiles=Recompiles("train_step")
         )
-        self._step = StaticDispatcher(policy, EscapeGuard()).bind(train_step)
+        self._step = StaticDispatcher(state).bind(train_step)
 
     def init(
-        self, params: Any, model_state: Any = None, *, seed: int = 0, opt_state: Any = None
+        self, params: PyTree, model_state: PyTree = None, *, seed: int = 0, opt_state: PyTree = None
     ) -> StepState:
         """The state at step 0. The caller's arrays are never donated. See `fit`'s arguments."""
         model, arrays = split_model(params, model_state, self._wrt)
         placement = Placement(arrays)
-        first = DeviceState(self._objective(model), arrays, placement, seed, opt_state)
+        first = DeviceState(model, arrays, placement, self._tx, seed, opt_state)
         carry, frozen = placement.on_given_mesh((first.carry, first.frozen))
         return StepState(carry, model, frozen)
 
-    def __call__(self, state: StepState, batch: Any) -> tuple[StepState, dict[str, jax.Array]]:
+    def __call__(self, state: StepState, batch: PyTree) -> tuple[StepState, dict[str, jax.Array]]:
         """The next state, and the batch's `"loss"` and metrics."""
         if not isinstance(state, StepState):
             raise InvalidArgumentError(
@@ -105,14 +118,14 @@ class TrainStep:
         except FrozenArraysChange as change:
             thawed = _thawed(state, change.numbers)
         except (RuntimeError, ValueError) as error:
-            if "donate" in str(error) and _shares_arrays(state.carry, batch):
-                raise ConsumedArrayError(
+            if errors.is_about_donation(error) and _shares_arrays(state.carry, batch):
+                raise InvalidArgumentError(
                     "batch holds arrays of state, which this step consumes. Pass copies of them, "
                     "or read them from the first argument of loss_fn."
                 ) from error
-            if "has been deleted" not in str(error):
+            if not errors.is_about_a_deleted_array(error):
                 raise
-            raise ConsumedArrayError(
+            raise InvalidArgumentError(
                 "This step reads an array that another step has consumed, such as the other "
                 "network's parameters in a GAN. loss_fn is compiled once, and keeps the arrays "
                 "that it closed over then. Pass the other's current state in the batch instead, "
@@ -123,21 +136,21 @@ class TrainStep:
         return self(thawed, batch)
 
 
-def _shares_arrays(first: Any, second: Any) -> bool:
+def _shares_arrays(first: PyTree, second: PyTree) -> bool:
     return not set(map(id, jax.tree.leaves(first))).isdisjoint(map(id, jax.tree.leaves(second)))
 
 
 def _thawed(state: StepState, numbers: list[int]) -> StepState:
-    """`state`, carrying copies of these frozen arrays."""
+    """`state`, with copies of the frozen arrays of those `numbers` moved into its carry."""
     frozen, rest = dict(state.frozen), dict(state.carry.rest)
     for i in numbers:
         array = frozen.pop(i)
         is_traced = isinstance(array, jax.core.Tracer)
-        rest[i] = array if is_traced else put(array, array.sharding if array.committed else None)
+        rest[i] = array if is_traced else put(array, committed_sharding(array))
     return StepState(state.carry._replace(rest=rest), state.model, frozen)
 
 
-def train_step(loss_fn: Callable[..., Any], tx: Any, *, wrt: Any = None) -> TrainStep:
+def train_step(loss_fn: LossFn, tx: OptaxOptimizer, *, wrt: PyTree = None) -> TrainStep:
     """`fit`'s step, for a loop of your own: compiled once, guarded, and donating its state.
 
     Args:

@@ -5,10 +5,10 @@ from safetrain._jax.flax_imports import explaining_flax as _explaining_flax
 with _explaining_flax():
     from flax.nnx import *  # noqa: F403
 
+from safetrain._layers.nnx_repeat import Repeat as Repeat
+from safetrain._layers.nnx_stacking import stack_layers as stack_layers
+from safetrain._layers.nnx_stacking import unstack_layers as unstack_layers
 from safetrain._nnx.namespace import mirror as _mirror
-from safetrain._nnx.repeat import Repeat as Repeat
-from safetrain._nnx.stacking import stack_layers as stack_layers
-from safetrain._nnx.stacking import unstack_layers as unstack_layers
 
 Repeat.__module__ = __name__  # What pickles store.
 

@@ -1,5 +1,5 @@
 """All of the installed Optax, compiled once and equal by value."""
 
-from safetrain._optimizers.namespace import mirror as _mirror
+from safetrain._optimizers.namespace import NAMES as _NAMES
 
-_mirror(__name__)
+globals().update(_NAMES)

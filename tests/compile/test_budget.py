@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import safetrain
-from safetrain._compile import known
+from safetrain._compile import function_state
 from tests.probes import compiles, installed, live_programs, no_compiles
 
 pytestmark = [
@@ -68,7 +68,7 @@ def test_programs_that_were_used_once_go_first():
     assert serve(f, [2, 3, 2, 3]) == 2
     assert serve(f, range(10, 20)) == 10
     assert serve(f, [2, 3]) == 0
-    assert safetrain.cache_info() == (4, 4)
+    assert (safetrain.cache_info().size, safetrain.cache_info().limit) == (4, 4)
 
 
 def test_a_rotation_that_exceeds_the_budget_keeps_part_of_itself():
@@ -110,7 +110,7 @@ def test_by_default_400_shapes_that_recur_compile_once_each(kind):
 
 @pytest.mark.parametrize("static", [(), (1,)], ids=["shapes", "a static argument"])
 def test_a_function_bounds_its_own_traces_and_no_other_functions(static, monkeypatch):
-    monkeypatch.setattr(known, "_SPARE_TRACES", 3)
+    monkeypatch.setattr(function_state, "_SPARE_TRACES", 3)
     safetrain.configure_cache(max_programs=2)
     quiet = safetrain.jit(lambda x: x.sum() + x.sum())
     busy = safetrain.jit(lambda x, n: doubled_sum(x), static_argnums=static)

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -270,3 +271,17 @@ def test_refs():
     bump()
     bump()
     assert_same(ref[...], X + 2)
+
+
+@pytest.mark.parametrize("local_tuple", [False, True])
+def test_an_optional_argument_in_a_call_that_only_jax_can_run(local_tuple):
+    scale = jax.new_ref(X)
+
+    def total(triple, mask):
+        return sum(triple) * scale[...] * (1 if mask is None else mask)
+
+    # A named tuple's class can die, so JAX is shown stand-ins for the second call's arguments.
+    second = collections.namedtuple("Triple", "a b c")(X, X, X) if local_tuple else (X, X, X)
+    ours, theirs = safetrain.jit(total), jax.jit(total)
+    for args in [((X, X, X), X), (second, None)] * 2:
+        assert_same(ours(*args), theirs(*args))

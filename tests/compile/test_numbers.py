@@ -374,3 +374,22 @@ def test_a_sweep_over_dropout_rates_fits_as_it_does_without_sharing():
         shared = trial(2)
     safetrain.configure_cache(share_numbers=False)
     assert_same(shared, trial(2))
+
+
+def test_a_slower_program_with_a_callback_gets_its_literals_back():
+    seen, x = [], jnp.arange(200_000)
+
+    def make(n):
+        def remainders(x):
+            jax.debug.callback(lambda value: seen.append(int(value)), x[7] % n)
+            return x % n
+
+        return safetrain.jit(remainders)
+
+    make(3)(x)
+    f = make(5)
+    with compiles() as names:
+        assert [int(np.asarray(f(x))[7]) for _ in range(30)] == [2] * 30
+    jax.effects_barrier()
+    assert len(names) == 2  # With the divisor as an argument, and then as a literal.
+    assert sorted(seen) == [1] + [2] * 30

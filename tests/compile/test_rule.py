@@ -92,8 +92,8 @@ def test_a_term_that_is_switched_off_is_not_in_the_program():
 
     def has_sort(w):
         f, _ = after_a_sweep(make, w, EDGES)
-        (specialization,) = f._dispatcher.specializations()
-        return " sort(" in specialization.lower_program([EDGES])[0].compile().as_text()
+        with no_compiles():  # So this is the shared program, and not one that JAX compiles now.
+            return " sort(" in f.lower(EDGES).compile().as_text()
 
     assert [has_sort(w) for w in (0.7, 0.1)] == [True, False]
     assert after_a_sweep(make, 0.2, EDGES)[1] == 0

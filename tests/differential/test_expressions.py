@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import safetrain
-from safetrain._compile import rule, sharing
+from safetrain._compile.numbers import rule, sharing
 from tests.probes import compiles
 
 SEEDS, QUICK_SEEDS = 60, 6

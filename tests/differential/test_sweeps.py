@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import safetrain
-from safetrain._compile import numbers, specialization
+from safetrain._compile import specialization
+from safetrain._compile.numbers import literals
 from tests.differential.harness import assert_agree
 from tests.differential.test_generated import SETTINGS, TRANSFORMATIONS
 from tests.differential.test_table import ones, with_slope
@@ -115,7 +116,7 @@ def test_agrees_with_upstream(seed):
 def test_it_sees_a_program_that_is_given_another_trials_numbers(monkeypatch):
     safetrain.clear_cache()
     first = {}
-    stale = lambda pattern, *rest: first.setdefault(pattern, numbers.Values(pattern, *rest))
+    stale = lambda pattern, *rest: first.setdefault(pattern, literals.Values(pattern, *rest))
     monkeypatch.setattr(specialization, "Values", stale)
     with pytest.raises(AssertionError, match="outcome"):
         for seed in range(QUICK_SEEDS):

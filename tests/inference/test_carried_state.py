@@ -1,6 +1,8 @@
 """A predictor gives what its module would, call after call, and leaves the module alone."""
 
 import concurrent.futures
+import gc
+import weakref
 
 import equinox as eqx
 import flax.errors
@@ -189,3 +191,16 @@ def test_an_equinox_model_runs_in_inference_mode():
     assert_same(predict(X[0, 0]), build(0)[0](X[0, 0]))
     predict.update(build(1))
     assert_same(predict(X[0, 0]), build(1)[0](X[0, 0]))
+
+
+def test_closing_frees_the_static_fields():
+    module = Counter()
+    module.activation = lambda x: x
+    ref, predict = weakref.ref(module.activation), inference(module)
+    assert [predict(), predict()] == [1, 2]
+    del module
+    gc.collect()
+    assert ref() is not None
+    predict.close()
+    gc.collect()
+    assert ref() is None

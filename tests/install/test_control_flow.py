@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.scipy.sparse import linalg
 
-from safetrain._compile import eager
+from safetrain._compile.powers import POWERS
 from tests.differential.harness import INSTALLED, assert_agree
 from tests.differential.test_table import DEVICES
 from tests.probes import assert_same, compiles, installed, live_bytes, live_programs, no_compiles
@@ -237,7 +237,7 @@ def test_powers_of_a_step_count_have_upstreams_bits_and_compile_once(dtype):
 
 
 def test_a_constant_exponent_earns_jaxs_own_program_and_a_step_count_does_not(monkeypatch):
-    monkeypatch.setattr(eager, "own_powers", set())
+    monkeypatch.setattr(POWERS, "left_to_jax", set())
     small, large = jnp.full(11, 0.999), jnp.full(500_001, 0.999)
     with installed():
         small**50

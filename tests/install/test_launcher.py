@@ -122,8 +122,8 @@ import multiprocessing, sys
 from jax import jit
 
 def work(x):
-    import safetrain._install.state
-    return type(jit(abs)).__module__, safetrain._install.state.strict, x + 1
+    from safetrain._install import state
+    return type(jit(abs)).__module__, state.strict, x + 1
 
 if __name__ == "__main__":
     for method in ("spawn", "forkserver", "fork"):

@@ -15,7 +15,7 @@ import pytest
 import safetrain
 from safetrain._install import state
 from tests.optional_nnx import HAS_NNX, nnx
-from tests.probes import installed, python
+from tests.probes import installed, python, take_subprocess_fallbacks
 
 X = jnp.arange(4.0)
 
@@ -129,6 +129,7 @@ print(jax.jit(abs)(-1), type(jax.jit(abs)).__name__, type(optax.sgd(1).update)._
 """
     done = python("-c", code)
     assert done.stdout == "1 PjitFunction function\n" and "leaves jax as it is" in done.stderr
+    assert take_subprocess_fallbacks()
 
 
 def test_a_jitted_function_passes_for_jaxs():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import safetrain
-from safetrain._compile import lines
-from safetrain._compile.recent import Recent
+from safetrain._compile.report import lines
+from safetrain._compile.table import Table
 from tests.optional_nnx import needs_nnx, nnx
 from tests.probes import installed, python
 
@@ -20,7 +20,7 @@ ones = lambda *shape: np.ones(shape, "f")
 
 @pytest.fixture(autouse=True)
 def _new_report(monkeypatch):
-    monkeypatch.setattr(lines, "_records", Recent())
+    monkeypatch.setattr(lines, "_records", Table(4096))
     safetrain.clear_cache()
 
 

@@ -175,3 +175,9 @@ def test_errors():
         Repeat([nnx.Dict(w=nnx.Param(X, on_get_value=lambda _, v: v)) for _ in range(2)], 2)
     with pytest.raises(ValueError, match="block 1 differs"):
         Repeat([nnx.Dropout(rate) for rate in (0.1, 0.2)], 2)
+
+
+def test_capture_records_its_result():
+    deep = Repeat(lambda rngs: nnx.Linear(3, 3, rngs=rngs), 2, rngs=nnx.Rngs(0))
+    result, seen = nnx.capture(deep, nnx.Intermediate, method_outputs=nnx.Intermediate)(X)
+    assert_same(seen["__call__"].get_value(), (result,))

@@ -230,3 +230,26 @@ def test_errors():
         stack_layers(Sequential([nn.Dense(3), nn.Dense(2)]).init(KEY, X))
     with pytest.raises(ValueError, match="no Repeat"):
         unstack_layers({"params": {"w": X}})
+
+
+def test_linen_intercepts_each_of_its_methods():
+    class Identity(nn.Module):
+        def __call__(self, x):
+            return x
+
+        inverse = __call__
+
+    def note(method, args, kwargs, context):
+        if isinstance(context.module, Repeat):
+            seen.append(context.method_name)
+        return method(*args, **kwargs)
+
+    seen, deep, x = [], Repeat(Identity(), 2).bind({}), jnp.ones(1)
+    with nn.intercept_methods(note):
+        deep(x), deep.inverse(x), deep.in_order("inverse", x), deep.in_reverse("inverse", x)
+    assert [name for name in seen if name != "setup"] == [
+        "__call__",
+        "inverse",
+        "in_order",
+        "in_reverse",
+    ]

@@ -164,7 +164,7 @@ def test_errors_are_upstreams():
 
 
 def test_a_fault_of_ours_is_logged_once_and_the_update_still_runs(monkeypatch, caplog):
-    monkeypatch.setattr(runner._Outcome, "record", lambda *args: 1 / 0)
+    monkeypatch.setattr(runner, "_output", lambda *args: 1 / 0)
     make = lambda ox: ox.trace(0.123)
     assert_same(run(make(optax))(range(2)), run(make(upstream))(range(2)))
     assert [record.levelname for record in caplog.records] == ["WARNING"]
@@ -214,6 +214,15 @@ def test_compile_once():
     assert_same(run(make(0.2))([0])[0][0], jax.tree.map(lambda g: -0.2 * g, GRADS[0]))
     with pytest.raises(TypeError, match="call it first"):
         safetrain.compile_once(upstream.adam)
+
+
+def test_compile_once_twice_in_a_chain_whose_state_has_a_constant():
+    once = safetrain.compile_once(upstream.scale(2.0))
+    labelled = upstream.GradientTransformation(lambda p: "old", lambda u, s, p=None: (u, "new"))
+    tx = optax.chain(once, once, safetrain.compile_once(labelled))
+    updates, state = tx.update(GRADS[0], tx.init(PARAMS))
+    assert state[-1] == "new"
+    assert_same(updates, jax.tree.map(lambda g: 4 * g, GRADS[0]))
 
 
 def test_compile_once_frees_what_the_transformation_captured():

@@ -5,6 +5,7 @@ import pickle
 import types
 
 import jax
+import numpy as np
 import optax as upstream
 import pytest
 
@@ -20,6 +21,7 @@ ROWS = [*table.FACTORIES, *table.SCHEDULES, *table.UTILITIES]
 QUICK = {*table.RECOMPILING, *ROWS[::8]}
 BATCHES = [table.batch(i) for i in range(4)]
 GROWS = {"monitor"}  # Its first update adds entries to its state.
+REWRITTEN = {"radam", "scale_by_radam", "MultiSteps"}  # Ours compute in another way.
 # These return the caller's own container of gradients, which only un-jitted code can do.
 HAND_BACK = {
     *("identity", "monitor", "snapshot"),
@@ -80,7 +82,7 @@ def test_same_results_and_state_without_recompiling(name):
 
 
 @pytest.mark.parametrize("name", rows(table.FACTORIES))
-def test_compiled_donatable_and_no_larger(name, monkeypatch):
+def test_compiled_donatable_and_the_same_program(name, monkeypatch):
     state, step = table.row(optax, name)
     with monkeypatch.context() as patch:
         if name not in HAND_BACK:
@@ -91,12 +93,24 @@ def test_compiled_donatable_and_no_larger(name, monkeypatch):
         state = jitted(state, BATCHES[0])[1]
     with no_compiles():
         jitted(state, BATCHES[1])
-    if "radam" not in name and name != "MultiSteps":
-        theirs = table.row(upstream, name)[1]
-        programs = [
-            str(jax.make_jaxpr(f)(table.row(optax, name)[0], BATCHES[0])) for f in (step, theirs)
-        ]
-        assert programs[0].count("\n") == programs[1].count("\n")
+    if name not in REWRITTEN:
+        assert program(step, state) == program(table.row(upstream, name)[1], state)
+
+
+def program(step, state):
+    """What XLA is given. Unlike a printed jaxpr, it has every constant to the last bit."""
+    return jax.jit(step, donate_argnums=0).lower(state, BATCHES[0]).as_text().splitlines()
+
+
+def test_the_comparison_of_programs_sees_one_planted_bit():
+    def program_of(rate):
+        tx = optax.sgd(rate)
+        return program(lambda state, batch: tx.update(batch["x"], state), tx.init(BATCHES[0]["x"]))
+
+    rate = np.float32(0.1)
+    planted = program_of(np.nextafter(rate, 1))
+    assert len(planted) == len(program_of(rate))
+    assert planted != program_of(rate) == program_of(rate)
 
 
 def _only_for_users(fn, *args, **kwargs):

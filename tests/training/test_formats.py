@@ -1,5 +1,6 @@
 """Stored checkpoints keep opening, in `fit`, `load_checkpoint` and plain Orbax."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -14,7 +15,15 @@ from safetrain import CheckpointError, fit, load_checkpoint
 from tests.optional_nnx import nnx
 from tests.probes import assert_same, python
 from tests.training import script, stored
-from tests.training.common import DATA, assert_identical, contents, module_loss, network, start
+from tests.training.common import (
+    DATA,
+    assert_identical,
+    contents,
+    module_loss,
+    network,
+    plain,
+    start,
+)
 
 
 def unpack(name, directory):
@@ -123,3 +132,10 @@ def test_the_form_gives_the_shardings_and_must_fit(tmp_path):
     assert load_checkpoint(tmp_path, jax.device_put(start(), split)).params["w"].sharding == split
     with pytest.raises(CheckpointError, match=r"another model.*params/b"):
         load_checkpoint(tmp_path, {**start(), "b": jnp.ones(5)})
+
+
+def test_the_digest_of_frozen_arrays_is_the_released_one(tmp_path):
+    plain(tmp_path, 1, wrt={"w": True, "b": False})
+    digests = json.loads((tmp_path / "1/record/metadata").read_text())["digests"]
+    released = "b41674b85b120d1b32dc6624b6e51d592768bc3cf24ea2a62867f3b4b076e953"
+    assert digests["untrained arrays"] == released

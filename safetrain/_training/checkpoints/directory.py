@@ -1,26 +1,29 @@
 """The checkpoints in a directory, which may hold the user's own files too."""
 
 import concurrent.futures
+import contextlib
+import errno
 import logging
 import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import filelock
 import jax
 import numpy as np
 from etils import epath
 from jax.experimental import multihost_utils
 
 from safetrain._training.checkpoints import folders, format_1, format_2
-from safetrain._training.checkpoints.format_2 import Checkpoint, Entry
-from safetrain._training.checkpoints.lock import Lock
-from safetrain._training.model import Name
+from safetrain._training.checkpoints.format_2 import Checkpoint
+from safetrain._training.digests import ArrayInfos
+from safetrain._training.model import ArrayName, HostArrays
 from safetrain._training.placement import host_view
 from safetrain.errors import CheckpointError, InvalidArgumentError
 
 _log = logging.getLogger("safetrain.fit")
+_HAS_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
 
 
 class Directory:
@@ -41,13 +44,18 @@ class Directory:
         # Resolved, because TensorStore would take `link/..` for the folder that holds the link.
         local = None if folders.is_url(path) else Path(path).resolve()
         self._path = epath.Path(local or path)
-        self._lock = None if local is None else Lock(local)
+        # The system frees this lock when the process dies, and a forked worker does not inherit it.
+        # A soft lock is a file that exists, and would outlive a process on another host.
+        self._lock = None
+        if local is not None:
+            file = local / ".safetrain-lock"
+            self._lock = filelock.FileLock(file, thread_local=False, fallback_to_soft=False)
         self.name, self._label = str(self._path), f"{argument} {self._path}"
         self._frozen = self._path / "frozen-weights"
         self._writes = jax.process_index() == 0
         self._pending: concurrent.futures.Future[None] | None = None
         self._damaged: list[epath.Path] = []  # Spared, since the fault may be the reader's.
-        self._obstacle: CheckpointError | None = None
+        self._obstacle: CheckpointError | None = None  # Why nothing can be saved here.
         self._highest, self._has_read_back = 0, False
         self.current: epath.Path | None = None
 
@@ -59,28 +67,45 @@ class Directory:
         probe = self._path / f".safetrain-{uuid.uuid4().hex * 4}"
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            if self._lock is not None and not self._lock.acquire():
-                self._obstacle = self._in_use()
+            self._acquire()
             with folders.plainly_named(probe):
                 probe.write_text("")
                 probe.unlink()
         except OSError as error:
             self._obstacle = self._unusable(error)
-        self._highest = self._highest_number()
+        numbers = [int(x.name) for x in self._numbered() if _looks_like_ours(x)]
+        self._highest = max(numbers, default=0)
+
+    def _acquire(self) -> None:
+        try:
+            if self._lock is not None:
+                self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            self._obstacle = self._in_use()
+        except OSError as error:
+            if error.errno not in _HAS_NO_LOCKS:  # A file system without locks refuses nobody.
+                raise
+
+    def _release(self) -> None:
+        if self._lock is not None and self._lock.is_locked:
+            with contextlib.suppress(OSError):
+                os.unlink(self._lock.lock_file)  # First, or this could delete the next run's file.
+            self._lock.release()
 
     def close(self) -> None:
         """Wait for the last save, and let other runs in."""
         try:
             self.wait()
         finally:
-            if (lock := self._lock) is not None:
-                if self._pending is None:
-                    lock.release()
-                else:  # The wait was interrupted.
-                    self._pending.add_done_callback(lambda _: lock.release())
+            if self._pending is None:
+                self._release()
+            else:  # The wait was interrupted.
+                self._pending.add_done_callback(lambda _: self._release())
 
-    def newest(self, is_wanted: Callable[[Name], bool] = lambda name: True) -> Checkpoint | None:
-        """None if there is no checkpoint at all. Format 1 is always read whole."""
+    def newest(
+        self, is_wanted: Callable[[ArrayName], bool] = lambda name: True
+    ) -> Checkpoint | None:
+        """The newest sound checkpoint, if there is any. Format 1 is always read whole."""
         self.wait()
         faults = []
         for folder in sorted(self._numbered(), key=_reading_order):
@@ -102,7 +127,7 @@ class Directory:
             raise self.refusal("; ".join(faults), "Restore a copy, or choose another directory.")
         return None
 
-    def _read(self, folder: epath.Path, is_wanted: Callable[[Name], bool]) -> Checkpoint:
+    def _read(self, folder: epath.Path, is_wanted: Callable[[ArrayName], bool]) -> Checkpoint:
         record = folders.read_record(folder)
         if record["format"] == 1:
             return format_1.read(folder, record)
@@ -113,7 +138,7 @@ class Directory:
             "Upgrade safetrain, or choose another directory.",
         )
 
-    def read_frozen(self, wanted: dict[Name, Entry]) -> dict[Name, np.ndarray]:
+    def read_frozen(self, wanted: ArrayInfos) -> HostArrays:
         try:
             return format_2.read_verified(self._frozen, wanted)
         except Exception as error:
@@ -122,12 +147,12 @@ class Directory:
                 "Pass params with the frozen weights that the run had.",
             ) from error
 
-    def prepare(self, frozen: dict[Name, Any], entries: dict[Name, Entry]) -> None:
+    def prepare(self, frozen: dict[ArrayName, jax.Array], infos: ArrayInfos) -> None:
         """Make sure that saves will work, and save the `frozen` arrays unless they are there."""
-        is_needed = bool(frozen) and self._writes and not self._has_frozen(entries)
+        is_needed = bool(frozen) and self._writes and not self._has_frozen(infos)
         if is_needed and self._obstacle is None and self._frozen.exists():
             if _is_ours(self._frozen) and not folders.has_foreign_files(self._frozen):
-                # It is damaged, or is of a run that never got as far as a checkpoint.
+                # The folder is damaged, or is of a run that never got as far as a checkpoint.
                 folders.remove(self._frozen)
             else:
                 self._obstacle = self.refusal(
@@ -141,24 +166,24 @@ class Directory:
             host = {name: host_view(array) for name, array in frozen.items()}
 
             def write() -> None:
-                format_2.write_frozen(self._frozen, host, entries)
+                format_2.write_frozen(self._frozen, host, infos)
                 host.clear()
                 if self._writes:
                     format_2.verify(self._frozen)
 
             self._in_background(write)
 
-    def _has_frozen(self, entries: dict[Name, Entry]) -> bool:
+    def _has_frozen(self, infos: ArrayInfos) -> bool:
         if not _is_ours(self._frozen) or not folders.is_finished(self._frozen):
             return False
         try:
-            return format_2.verify(self._frozen) == entries
+            return format_2.verify(self._frozen) == infos
         except Exception as error:  # Orbax and TensorStore raise all kinds.
             _log.warning("%s is damaged (%s), and is written again.", self._frozen, _brief(error))
             return False
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Start to save it. Its arrays are taken, and must not change until `wait` returns."""
+        """Start to save `checkpoint`. Its arrays are taken, and must not change until `wait`."""
         self.wait()
         others, previous = self._numbered() if self._writes else [], self.current
         # Where there are no locks, as on a bucket, another run is known by what it writes.
@@ -182,16 +207,13 @@ class Directory:
 
         self._in_background(write)
 
-    def _highest_number(self) -> int:
-        return max((int(x.name) for x in self._numbered() if _looks_like_ours(x)), default=0)
-
     def _in_background(self, work: Callable[[], None]) -> None:
         pool = concurrent.futures.ThreadPoolExecutor(1, "safetrain-checkpoint")
         self._pending = pool.submit(work)
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
-        """Until what is being written is whole. Raises if it could not be written."""
+        """Wait until what is being written is whole. Raises if it could not be written."""
         if self._pending is not None:
             error, self._pending = self._pending.exception(), None
             if error is not None:
@@ -214,14 +236,10 @@ class Directory:
         )
 
     def _unusable(self, error: BaseException) -> CheckpointError:
-        return UnusableDirectoryError(
+        return CheckpointError(
             f"Cannot keep checkpoints in {self._label}: {_brief(error)}. Choose a directory "
             "that can be written to, and has room."
         )
-
-
-class UnusableDirectoryError(CheckpointError, OSError):
-    """Also what the file system raised, for programs that catch that."""
 
 
 def _as_on_first_process(value: int) -> int:
@@ -231,19 +249,19 @@ def _as_on_first_process(value: int) -> int:
 
 
 def _looks_like_ours(folder: epath.Path) -> bool:
-    """Enough to try to read it, and to report it if that fails."""
+    """Whether to try to read `folder`, and to report it if that fails."""
     return any((folder / item).exists() for item in ("arrays/_METADATA", "record/metadata"))
 
 
 def _is_ours(folder: epath.Path) -> bool:
-    """Enough to delete it. A link or a renamed copy is the user's."""
+    """Whether `folder` may be deleted. A link or a renamed copy is the user's."""
     record = _record_if_any(folder)
     if os.path.islink(folder) or _is_renamed(folder, record):
         return False
     return record.get("writer") == "safetrain" or record.keys() == format_1.FIELDS
 
 
-def _is_renamed(folder: epath.Path, record: dict[str, Any]) -> bool:
+def _is_renamed(folder: epath.Path, record: folders.Json) -> bool:
     return bool(record.get("folder", folder.name) != folder.name)
 
 
@@ -252,7 +270,7 @@ def _reading_order(folder: epath.Path) -> tuple[bool, int]:
     return _is_renamed(folder, _record_if_any(folder)), -int(folder.name)
 
 
-def _record_if_any(folder: epath.Path) -> dict[str, Any]:
+def _record_if_any(folder: epath.Path) -> folders.Json:
     try:
         record = folders.read_record(folder)
     except (OSError, ValueError):

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,7 +17,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from safetrain._training.model import Name
+from safetrain._training.model import ArrayName, HostArrays
+from safetrain._types import PyTree
+
+Json = dict[str, Any]
+"""The record that a folder holds beside its arrays, or an object within that record."""
 
 _RECORD = "record/metadata"
 # The path, within a folder, of each file and directory that Orbax writes for us.
@@ -32,7 +36,7 @@ _WRITTEN = re.compile(
 _PLAIN_NAME = re.compile(r"(?!.*\.__lock$)[\w .,=+@-]+", re.ASCII)
 
 
-def write(folder: epath.Path, arrays: dict[Name, np.ndarray], record: dict[str, Any]) -> None:
+def write(folder: epath.Path, arrays: HostArrays, record: Json) -> None:
     """Make `folder`, which must not exist. Every process calls this, and the first writes."""
     # Orbax refuses an array without elements. The record has all there is to know about one.
     tree = nested({name: array for name, array in arrays.items() if array.size})
@@ -91,7 +95,7 @@ def has_foreign_files(folder: epath.Path) -> bool:
 
 
 def _contents(folder: epath.Path, within: str = "") -> tuple[list[str], list[str]]:
-    """The paths in it that `write` made, each directory after its contents, and all others."""
+    """The paths in `folder` that `write` made, each directory after its contents, and the rest."""
     ours, others = [], []
     for item in (folder / within).iterdir():
         name = within + item.name
@@ -104,11 +108,11 @@ def _contents(folder: epath.Path, within: str = "") -> tuple[list[str], list[str
     return ours, others
 
 
-def read_record(folder: epath.Path) -> Any:
+def read_record(folder: epath.Path) -> Json:
     return json.loads((folder / _RECORD).read_text())
 
 
-def read_arrays(folder: epath.Path, names: Iterable[Name]) -> dict[Name, np.ndarray]:
+def read_arrays(folder: epath.Path, names: Iterable[ArrayName]) -> HostArrays:
     wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
     args = ocp.args.PyTreeRestore(
         item=nested(dict.fromkeys(wanted, 0)), restore_args=nested(wanted), partial_restore=True
@@ -124,8 +128,8 @@ def is_finished(folder: epath.Path) -> bool:
     return bool(ocp.utils.is_checkpoint_finalized(folder))
 
 
-def nested(named: dict[Name, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
+def nested(named: Mapping[ArrayName, object]) -> dict[str, PyTree]:
+    tree: dict[str, PyTree] = {}
     for name, value in named.items():
         node = tree
         for key in name[:-1]:
@@ -134,8 +138,8 @@ def nested(named: dict[Name, Any]) -> dict[str, Any]:
     return tree
 
 
-def _array_handler() -> Any:
-    """It writes straight from the arrays that it is given. By default Orbax copies them twice."""
+def _array_handler() -> ocp.PyTreeCheckpointHandler:
+    """A handler that writes straight from the given arrays. By default Orbax copies them twice."""
     numpy = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
     registry = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, numpy), (jax.Array, ocp.type_handlers.ArrayHandler())
@@ -145,7 +149,7 @@ def _array_handler() -> Any:
     )
 
 
-def _everyone() -> Any:
+def _everyone() -> ocp.options.MultiprocessingOptions:
     """Told which processes take part, Orbax waits for them without using the devices.
 
     A save runs beside training, so a collective in it could interleave with a step's.

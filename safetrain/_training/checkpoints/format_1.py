@@ -7,28 +7,28 @@ Its record lists each array's path and type, in order. A path starts with `train
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from safetrain._nnx.cycles import freeing_cycles
-from safetrain._nnx.optional import nnx
+from safetrain._models.cycles import freeing_cycles
+from safetrain._models.optional_nnx import nnx
+from safetrain._models.selection import is_inexact
 from safetrain._training.checkpoints import folders
 from safetrain._training.checkpoints.format_2 import Checkpoint
 from safetrain._training.history import Progress
-from safetrain._training.model import Model, Name, Numbered
-from safetrain._training.selection import is_inexact
+from safetrain._training.model import ArrayName, Model, Numbered
+from safetrain._types import PyTree
 
 FIELDS = {"format", "types", "settings", "progress"}
 
 
-def read(folder: epath.Path, record: Any) -> Checkpoint:
-    """Its arrays are named `(path,)` and `("best", path)`, until `rename` has run."""
+def read(folder: epath.Path, record: folders.Json) -> Checkpoint:
+    """The checkpoint, with arrays named `(path,)` and `("best", path)`. See `rename`."""
     progress = Progress.from_json(record["progress"])
-    listed: list[tuple[Name, str]] = [((path,), kind) for path, kind in record["types"]]
+    listed: list[tuple[ArrayName, str]] = [((path,), kind) for path, kind in record["types"]]
     if progress.best_epoch is not None:
         listed += [(("best", *name), kind) for name, kind in listed if _is_of_model(name[0])]
     empty = {i: array for i, (_, kind) in enumerate(listed) if (array := _empty(kind)) is not None}
@@ -44,9 +44,12 @@ def read(folder: epath.Path, record: Any) -> Checkpoint:
 
 
 def rename(
-    checkpoint: Checkpoint, model: Model | None, arrays: Numbered, opt_state: Iterable[Name] = ()
+    checkpoint: Checkpoint,
+    model: Model | None,
+    arrays: Numbered,
+    opt_state: Iterable[ArrayName] = (),
 ) -> None:
-    """Give its arrays the names that they have in format 2."""
+    """Give the arrays of `checkpoint` the names that they have in format 2."""
     numbers = {} if model is None else _numbers(model, arrays)
     names = {"/".join(name): name for name in opt_state}
     untrained: tuple[str, ...] = ()
@@ -70,7 +73,7 @@ def _numbers(model: Model, arrays: Numbered) -> dict[str, int]:
     markers = {i: np.empty(0) for i in arrays}
     number = {id(marker): i for i, marker in markers.items()}
     params, model_state = model.join(markers)
-    rest: Any
+    rest: PyTree
     if isinstance(params, nnx.Module):
         with freeing_cycles():
             variables, rest = nnx.state(params, nnx.Param, ...)
@@ -87,8 +90,8 @@ def _numbers(model: Model, arrays: Numbered) -> dict[str, int]:
     }
 
 
-def _likely_name(path: str) -> Name:
-    """Without the model. Format 1 kept no path for a pytree's integer arrays."""
+def _likely_name(path: str) -> ArrayName:
+    """A name guessed without the model. Format 1 kept no path for a pytree's integer arrays."""
     if found := re.fullmatch(r"rest/0/(\d+)", path):
         return "params", f"unnamed_{found[1]}"
     first, *keys = path.split("/")

@@ -8,38 +8,20 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from safetrain._training.checkpoints import folders
-from safetrain._training.digests import of_array
+from safetrain._training.checkpoints.folders import Json
+from safetrain._training.digests import ArrayInfo, ArrayInfos
 from safetrain._training.history import Progress
-from safetrain._training.model import Name
-from safetrain._training.placement import host_view
+from safetrain._training.model import ArrayName, HostArrays
 
 FORMAT = 3
 _PART_BYTES = 1 << 25
 _SETTINGS_BEFORE_3 = {"drop_last": False, "monitor": "val_loss", "mode": "min"}
-
-
-class Damaged(Exception):
-    """A folder does not hold what was written to it."""
-
-
-class Entry(NamedTuple):
-    """What a record says about one array."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    checksum: int
-
-    @classmethod
-    def of(cls, array: Any) -> "Entry":
-        host = host_view(array)
-        return cls(host.dtype, host.shape, of_array(host))
 
 
 @dataclasses.dataclass
@@ -52,36 +34,32 @@ class Checkpoint:
         frozen: The arrays that `wrt` leaves out, as they were at the start. They have a folder
             of their own.
         settings: The arguments that must not change when the run resumes.
-        digests: Of what may.
+        digests: The digests of what may change when the run resumes.
     """
 
-    arrays: dict[Name, np.ndarray]
-    frozen: dict[Name, Entry]
+    arrays: HostArrays
+    frozen: ArrayInfos
     progress: Progress
-    settings: dict[str, Any]
-    digests: dict[str, Any]
+    settings: dict[str, object]
+    digests: dict[str, str | int]
     format: int = FORMAT
 
     def __post_init__(self) -> None:
         self.settings = _SETTINGS_BEFORE_3 | self.settings
 
-    def part(self, *prefix: str) -> dict[Name, np.ndarray]:
-        """The arrays whose names start with `prefix`, without it."""
-        length = len(prefix)
-        return {name[length:]: x for name, x in self.arrays.items() if name[:length] == prefix}
-
-    def latest(self) -> dict[Name, np.ndarray]:
+    def latest(self) -> HostArrays:
         return {name: x for name, x in self.arrays.items() if name[0] != "best"}
 
-    def best(self) -> dict[Name, np.ndarray] | None:
-        return self.latest() if self.progress.is_at_best() else self.part("best") or None
+    def best(self) -> HostArrays | None:
+        if self.progress.is_at_best():
+            return self.latest()
+        return {name[1:]: x for name, x in self.arrays.items() if name[0] == "best"} or None
 
 
 def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
-    entries = {name: Entry.of(array) for name, array in checkpoint.arrays.items()}
     record = _sealed(
-        arrays=_rows(entries),
-        frozen=_rows(checkpoint.frozen),
+        arrays=_to_rows({name: ArrayInfo.of(x) for name, x in checkpoint.arrays.items()}),
+        frozen=_to_rows(checkpoint.frozen),
         progress=checkpoint.progress.to_json(),
         folder=folder.name,
         settings=checkpoint.settings,
@@ -91,12 +69,12 @@ def write(folder: epath.Path, checkpoint: Checkpoint) -> None:
     folders.write(folder, checkpoint.arrays | step, record)
 
 
-def read(folder: epath.Path, record: Any, is_wanted: Callable[[Name], bool]) -> Checkpoint:
-    check_seal(record)
-    wanted = {name: entry for name, entry in entries(record["arrays"]).items() if is_wanted(name)}
+def read(folder: epath.Path, record: Json, is_wanted: Callable[[ArrayName], bool]) -> Checkpoint:
+    _check_seal(record)
+    wanted = {name: info for name, info in _from_rows(record["arrays"]).items() if is_wanted(name)}
     return Checkpoint(
         arrays=read_verified(folder, wanted),
-        frozen=entries(record["frozen"]),
+        frozen=_from_rows(record["frozen"]),
         progress=Progress.from_json(record["progress"]),
         settings=record["settings"],
         digests=record["digests"],
@@ -104,18 +82,16 @@ def read(folder: epath.Path, record: Any, is_wanted: Callable[[Name], bool]) -> 
     )
 
 
-def write_frozen(
-    folder: epath.Path, arrays: dict[Name, np.ndarray], frozen: dict[Name, Entry]
-) -> None:
-    folders.write(folder, arrays | {("step",): np.asarray(0)}, _sealed(arrays=_rows(frozen)))
+def write_frozen(folder: epath.Path, arrays: HostArrays, infos: ArrayInfos) -> None:
+    folders.write(folder, arrays | {("step",): np.asarray(0)}, _sealed(arrays=_to_rows(infos)))
 
 
-def verify(folder: epath.Path) -> dict[Name, Entry]:
-    """What its record lists. Raises unless all of that can be read back."""
-    check_seal(record := folders.read_record(folder))
-    listed, part, size = entries(record["arrays"]), {}, 0
-    for name, entry in listed.items():  # In parts, so as not to hold a second copy.
-        part[name], size = entry, size + math.prod(entry.shape) * entry.dtype.itemsize
+def verify(folder: epath.Path) -> ArrayInfos:
+    """The arrays that the record of `folder` lists. Raises unless all of them can be read back."""
+    _check_seal(record := folders.read_record(folder))
+    listed, part, size = _from_rows(record["arrays"]), {}, 0
+    for name, info in listed.items():  # In parts, so as not to hold a second copy.
+        part[name], size = info, size + math.prod(info.shape) * info.dtype.itemsize
         if size >= _PART_BYTES:
             read_verified(folder, part)
             part, size = {}, 0
@@ -123,35 +99,36 @@ def verify(folder: epath.Path) -> dict[Name, Entry]:
     return listed
 
 
-def read_verified(folder: epath.Path, wanted: dict[Name, Entry]) -> dict[Name, np.ndarray]:
+def read_verified(folder: epath.Path, wanted: ArrayInfos) -> HostArrays:
     stored = folders.read_arrays(folder, [name for name, x in wanted.items() if all(x.shape)])
-    for name, entry in wanted.items():
-        if not all(entry.shape):
-            stored[name] = np.empty(entry.shape, entry.dtype)
-        if Entry.of(stored[name]) != entry:
-            raise Damaged(f"{'/'.join(name)} does not match its checksum")
+    for name, info in wanted.items():
+        if not all(info.shape):
+            stored[name] = np.empty(info.shape, info.dtype)
+        if ArrayInfo.of(stored[name]) != info:
+            raise ValueError(f"{'/'.join(name)} does not match its checksum")
     return stored
 
 
-def entries(rows: Iterable[Any]) -> dict[Name, Entry]:
-    return {
-        tuple(row["name"]): Entry(jnp.dtype(row["dtype"]), tuple(row["shape"]), row["crc32"])
-        for row in rows
-    }
-
-
-def check_seal(record: dict[str, Any]) -> None:
+def _check_seal(record: Json) -> None:
     if record.get("crc32") != _sealed(**{k: v for k, v in record.items() if k != "crc32"})["crc32"]:
-        raise Damaged("its record does not match its checksum")
+        raise ValueError("its record does not match its checksum")
 
 
-def _sealed(**fields: Any) -> dict[str, Any]:
+def _sealed(**fields: object) -> Json:
+    """A record of `fields`, with a checksum of its own."""
     record = {"format": FORMAT, "writer": "safetrain", **fields}
     return {**record, "crc32": zlib.crc32(json.dumps(record, sort_keys=True).encode())}
 
 
-def _rows(entries: dict[Name, Entry]) -> list[dict[str, Any]]:
+def _to_rows(infos: ArrayInfos) -> list[Json]:
     return [
-        {"name": name, "dtype": entry.dtype.name, "shape": entry.shape, "crc32": entry.checksum}
-        for name, entry in entries.items()
+        {"name": name, "dtype": info.dtype.name, "shape": info.shape, "crc32": info.checksum}
+        for name, info in infos.items()
     ]
+
+
+def _from_rows(rows: Iterable[Json]) -> ArrayInfos:
+    return {
+        tuple(row["name"]): ArrayInfo(jnp.dtype(row["dtype"]), tuple(row["shape"]), row["crc32"])
+        for row in rows
+    }

@@ -1,21 +1,20 @@
 """What tells one call of `fit` from another."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import optax
 
 from safetrain._support import type_name
-from safetrain._training.checkpoints.format_2 import Entry
 from safetrain._training.checkpoints.traces import of_traces
 from safetrain._training.data import Data
 from safetrain._training.device_state import DeviceState
-from safetrain._training.digests import Digest
-from safetrain._training.model import Name, named_leaves
+from safetrain._training.digests import ArrayInfo, ArrayInfos, Digest
+from safetrain._training.model import ArrayName, named_leaves
 from safetrain._training.objective import Objective
 from safetrain._training.placement import is_key
 from safetrain._training.plan import Plan
+from safetrain._types import PyTree
 
 # The names of the digests. Each reads well after "the", and is stored in checkpoints.
 START, UNTRAINED, PATIENCE = "starting weights", "untrained arrays", "patience"
@@ -27,27 +26,25 @@ _PARTITIONABLE = "jax_threefry_partitionable"  # It changes what a key draws, an
 
 
 @dataclasses.dataclass(frozen=True)
-class Identity:
-    """A call, before its first step.
+class FitIdentity:
+    """A call of `fit`, before its first step.
 
     Attributes:
         settings: The arguments that must not change when a run resumes.
-        digests: Of all else that decides the result.
-        trained: The names of the arrays that the optimizer changes.
+        digests: The digests of all else that decides the result.
         frozen: The arrays that `wrt` leaves out.
         constants: The other arrays that neither the optimizer nor the loss changes, such as masks.
         injected: For each number that `inject_hyperparams` keeps in the optimizer's state, the name
             of its digest.
     """
 
-    settings: dict[str, Any]
+    settings: dict[str, object]
     digests: dict[str, Digest]
-    trained: list[Name]
-    frozen: dict[Name, Entry]
-    constants: list[Name]
-    injected: dict[Name, str]
+    frozen: ArrayInfos
+    constants: list[ArrayName]
+    injected: dict[ArrayName, str]
 
-    def differences(self, saved: dict[str, Any]) -> list[str]:
+    def differences(self, saved: dict[str, str | int]) -> list[str]:
         """The names of the digests whose values are not the `saved` ones."""
         names = [name for name, x in self.digests.items() if saved.get(name) != x.value]
         if _SHAPES in names:  # One function has another trace for each shape.
@@ -64,10 +61,10 @@ def identify(
     data: Data,
     validation: Data | None,
     plan: Plan,
-    settings: dict[str, Any],
-) -> Identity:
+    settings: dict[str, object],
+) -> FitIdentity:
     """Only a trace can speak for a function, so the loss is traced for each shape of batch."""
-    carry, names, stopping = state.carry, objective.model.names, plan.stopping
+    carry, names = state.carry, state.model.names
     batches = data.sample_batches(), [] if validation is None else validation.sample_batches()
     training = [objective.trace(carry, state.frozen, x, train=True) for x in batches[0]]
     validating = [objective.trace(carry, state.frozen, x, train=False) for x in batches[1]]
@@ -75,7 +72,7 @@ def identify(
 
     keys = [array for array in carry.rest.values() if is_key(array)]
     untrained = {i: array for i, array in carry.rest.items() if not is_key(array)}
-    frozen = {names[i]: Entry.of(array) for i, array in state.frozen.items()}
+    frozen = {names[i]: ArrayInfo.of(array) for i, array in state.frozen.items()}
     opt_state = named_leaves("opt_state", carry.opt_state)
     injected = {
         name: f"optimizer's {'/'.join(name[1:])}"
@@ -90,19 +87,18 @@ def identify(
         _SHAPES: Digest.of(map(type_name, jax.tree.leaves(batches))),
         LOSS: of_traces([x.jaxpr for x in training], [x[1:] for x in training]),
         VALIDATION_LOSS: of_traces([x.jaxpr for x in validating], [x[1:] for x in validating]),
-        "optimizer": of_traces([objective.optimizer.trace]),
+        "optimizer": of_traces([state.optimizer.trace]),
         **{label: Digest.of([opt_state[name]]) for name, label in injected.items()},
         "optimizer's first state": Digest.of(opt_state[x] for x in opt_state if x not in injected),
         "random numbers": Digest.of([carry.key_data, jax.config.values[_PARTITIONABLE]]),
-        PATIENCE: Digest.of([stopping and stopping.patience]),
-        "min_delta": Digest.of([stopping and stopping.min_delta]),
+        PATIENCE: Digest.of([plan.patience]),
+        "min_delta": Digest.of([None if plan.patience is None else plan.min_delta]),
     }
     constants = [names[i] for i in untrained if i not in changing]
-    trained = [names[i] for i in objective.model.trained]
-    return Identity(settings, digests, trained, frozen, constants, injected)
+    return FitIdentity(settings, digests, frozen, constants, injected)
 
 
-def _injected(opt_state: Any) -> list[bool]:
+def _injected(opt_state: PyTree) -> list[bool]:
     """For each leaf, whether it is one of the numbers that `inject_hyperparams` was given."""
     kinds = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
     flags: list[bool] = []

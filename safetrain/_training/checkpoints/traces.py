@@ -3,11 +3,10 @@
 import enum
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from safetrain._jax import jaxprs
 from safetrain._jax.jaxprs import AnyJaxpr
@@ -23,13 +22,13 @@ _DEEPEST_OBJECT = 8
 
 
 def of_traces(traces: Iterable[AnyJaxpr], *others: object) -> Digest:
-    """Of what the `traces` compute, with the values that they captured, and of `others`."""
-    walk = _Walk()
+    """The digest of what `traces` compute, of the values that they captured, and of `others`."""
+    walk = _JaxprParts()
     parts = [part for trace in traces for part in walk.jaxpr(trace)]
     return Digest.of([*parts, *others], walk.doubt)
 
 
-class _Walk:
+class _JaxprParts:
     """Yields the parts of a jaxpr.
 
     Attributes:
@@ -42,10 +41,12 @@ class _Walk:
         body, consts = jaxprs.open_jaxpr(jaxpr)
         numbers = {var: i for i, var in enumerate((*body.constvars, *body.invars))}
 
-        def uses(atoms: Sequence[Any]) -> Iterator[object]:
+        def uses(atoms: Sequence[Var | Literal]) -> Iterator[object]:
             for atom in atoms:
-                is_literal = type(atom) is Literal
-                yield from self._value((atom.aval, atom.val)) if is_literal else [numbers[atom]]
+                if isinstance(atom, Literal):
+                    yield from self._value((atom.aval, atom.val))
+                else:
+                    yield numbers[atom]
 
         yield from self._value((consts, [var.aval for var in numbers]))
         for eqn in body.eqns:
@@ -57,7 +58,7 @@ class _Walk:
                     numbers[var] = len(numbers)
         yield from uses(body.outvars)
 
-    def _params(self, eqn: JaxprEqn) -> dict[str, Any]:
+    def _params(self, eqn: JaxprEqn) -> dict[str, object]:
         if "callback" in eqn.primitive.name:
             self.doubt = "it has a host callback"
             return {}
@@ -65,7 +66,7 @@ class _Walk:
         params = jaxprs.params_without_rule(eqn) if jaxprs.has_rule(eqn) else eqn.params
         return {name: x for name, x in params.items() if name not in _SAYS_NOTHING_MORE}
 
-    def _value(self, value: Any, depth: int = 0) -> Iterator[object]:
+    def _value(self, value: object, depth: int = 0) -> Iterator[object]:
         if isinstance(value, jaxprs.JAXPR_TYPES):
             yield from self.jaxpr(value)
         elif isinstance(value, jax.Ref):

@@ -1,0 +1,1 @@
+"""Say why a function or a line keeps compiling. Nothing here decides what runs."""
