@@ -6,8 +6,8 @@ makes no tracers: concrete values stay concrete, so any Python runs under it unc
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax.extend.core as jex
@@ -71,11 +71,9 @@ class _Intercept(Trace):
         return getattr(self.parent_trace, name)
 
 
-@contextmanager
-def intercept(handlers: Mapping[jex.Primitive, Handler]) -> Iterator[None]:
+def intercept(handlers: Mapping[jex.Primitive, Handler]) -> AbstractContextManager[object]:
     """Send each primitive in `handlers` to its handler, which runs outside the interception."""
-    with jex.set_current_trace(_Intercept(current_trace(), handlers)):
-        yield
+    return jex.set_current_trace(_Intercept(current_trace(), handlers))
 
 
 def untransformed() -> bool:
