@@ -65,7 +65,7 @@ def find_program(
     contents = [(i, array_key(x)) for i, x in constants.items()]
     exact_key = Key(request.structure, request.numbers, *contents)
     with CACHE.lock:
-        # If a program last served these very numbers, that decision stands.
+        # If a program last served these very numbers and constants, that decision stands.
         match = CACHE.matches.get(exact_key)
         if match is not None and match.is_used_up:
             request = request._replace(wants_literals=True)

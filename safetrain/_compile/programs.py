@@ -61,7 +61,8 @@ class Program(Executable):
     Attributes:
         jaxpr: With the literals of the trace that the program was made from. What runs is a
             rewritten copy, which takes some of them as arguments.
-        pattern: Which of those literals it takes from arguments. Empty if it is not shared.
+        pattern: For each of those literals, its `Slot` if it is an argument, or else its value.
+            Empty if the program is not shared.
         last_match: Keeps alive the cache's weak entry that leads to this program.
         watchers: Weak references that have the cache drop the program once nothing can ask for it.
     """

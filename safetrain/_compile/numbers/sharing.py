@@ -32,7 +32,7 @@ class Sharing(NamedTuple):
     """How a program differs from the trace that it is made from.
 
     Attributes:
-        pattern: The literals that it takes from arguments.
+        pattern: For each number of the trace, its `Slot` if it is an argument, or else its value.
         edits: The changes to equations that use those arguments, or use captured arrays.
         embedded: The captured arrays that it holds as constants: their places, and their keys.
     """
