@@ -220,6 +220,9 @@ class Specialization:
         # Only what a program of ours could replace is counted, and so can be freed.
         if is_staging() or self.unmatched is None or any_deleted(self.captured):
             return Prepared(function.call)
+        # A program would take the `Ref` as an argument, and under `grad` JAX then fails to donate.
+        if any(self.summary.donated) and any(isinstance(x, jax.Ref) for x in self.captured):
+            return Prepared(function.call)
         self._replace_captured(as_constants(self.captured))
         executable = Executable(self.unmatched.jaxpr)
         executable.callers.add(self)

@@ -9,7 +9,7 @@ import pytest
 
 import safetrain
 from safetrain._compile import function_state
-from tests.probes import compiles, installed, live_programs, no_compiles
+from tests.probes import assert_same, compiles, installed, live_programs, no_compiles
 
 pytestmark = [
     pytest.mark.usefixtures("empty_cache"),
@@ -97,6 +97,29 @@ def test_a_function_whose_program_was_freed_computes_what_it_did_before(kind):
     serve(safetrain.jit(doubled_sum), [3, 4])
     assert serve(f, [2, 2]) == 1
     assert calls[...] == 3 * (kind == "with a Ref")
+
+
+@pytest.mark.parametrize("writer", [lambda f: f, jax.jit], ids=["itself", "an inner jit"])
+def test_a_function_that_donates_and_writes_to_a_ref_is_differentiable_under_a_full_budget(writer):
+    safetrain.configure_cache(max_programs=1)
+
+    def gradient_and_total(jit):
+        x, total = jax.numpy.ones(3), jax.new_ref(jax.numpy.zeros(3))
+
+        @writer
+        def add(value):
+            total[...] += jax.lax.stop_gradient(value)
+
+        def step(x, state):
+            add(0.3 * x + sum(state))
+            return (x * total[...]).sum(), state
+
+        step = jit(step, donate_argnums=1)
+        step(x, [x + 1, x + 2])
+        serve(safetrain.jit(doubled_sum), [3, 4])
+        return jax.grad(lambda x: step(x, [x + 1, x + 2])[0])(x), total[...]
+
+    assert_same(gradient_and_total(safetrain.jit), gradient_and_total(jax.jit))
 
 
 @pytest.mark.full
