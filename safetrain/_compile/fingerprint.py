@@ -175,16 +175,15 @@ class Fingerprint:
 def _is_jax_data(value: object) -> bool:
     """Whether `value` is made of JAX's objects and plain data, with no function hidden inside."""
 
-    def is_leaf(item: object) -> bool:
-        return is_plain(item) or isinstance(item, (type, *_COMPARED_BY_JAX))
+    def without_leaves(items: list[object]) -> list[object]:
+        return [x for x in items if not (is_plain(x) or isinstance(x, (type, *_COMPARED_BY_JAX)))]
 
     def is_allowed(item: object) -> bool:
         is_container = type(item) in (tuple, list, dict, frozenset, types.MappingProxyType)
-        return (
-            is_leaf(item) or is_container or type(item).__module__.startswith(("jax.", "jaxlib."))
-        )
+        return is_container or type(item).__module__.startswith(("jax.", "jaxlib."))
 
-    return all(map(is_allowed, walk([value], lambda x: () if is_leaf(x) else gc.get_referents(x))))
+    reached = walk(without_leaves([value]), lambda item: without_leaves(gc.get_referents(item)))
+    return all(map(is_allowed, reached))
 
 
 _inner_fingerprints: weakref.WeakKeyDictionary[AnyJaxpr, Fingerprint] = weakref.WeakKeyDictionary()
