@@ -31,3 +31,9 @@ def test_blocks_that_hold_different_objects():
     assert_same(pickle.loads(pickle.dumps(alike)).params(x), expected.params(x))
     with pytest.raises(safetrain.InvalidArgumentError, match=r"block 1 differs.*layers\.1"):
         unlike.params(x)
+
+
+@pytest.mark.parametrize("name", ["stack_layers", "unstack_layers"])
+def test_a_function_that_a_pickle_names(name):
+    stored = f"csafetrain._nnx.stacking\n{name}\n.".encode()  # Where commit 9f41532 had it.
+    assert pickle.loads(stored) is getattr(our_nnx, name)
