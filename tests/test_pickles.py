@@ -45,6 +45,25 @@ def test_train_states_and_results(both):
     assert_same(vars(loaded["result"]), vars(built["result"]))
 
 
+def test_what_cache_info_returned():
+    stored = (  # By commit 9f41532, after one compile.
+        b"\x80\x04\x95W\x00\x00\x00\x00\x00\x00\x00\x8c\x18safetrain._compile.cache\x94\x8c\tCacheInfo"
+        b"\x94\x93\x94K\x01M\x00\x01\x86\x94\x81\x94}\x94(\x8c\x06nbytes\x94J\x00 \x0c\x00"
+        b"\x8c\tmax_bytes\x94J\x00\x00\x00@ub."
+    )
+    loaded = pickle.loads(stored)
+    assert dataclasses.astuple(loaded) == (1, 256, 794_624, 2**30, 0, 0)
+    counted = dataclasses.replace(loaded, hits=2, compiles=3)
+    assert dataclasses.astuple(pickle.loads(pickle.dumps(counted))) == (
+        1,
+        256,
+        794_624,
+        2**30,
+        2,
+        3,
+    )
+
+
 @pytest.mark.parametrize("again", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_the_step_state_of_an_equinox_model_goes_on_from_a_copy(again):
     step = safetrain.train_step(lambda model, x: model(x).sum() ** 2, safetrain.radam(0.1))

@@ -11,7 +11,7 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Protocol, TypedDict, TypeVar
+from typing import Protocol, Self, TypedDict, TypeVar
 
 from safetrain._compile.budget import over_budget
 from safetrain._compile.numbers.literals import History, Number
@@ -205,6 +205,12 @@ class CacheInfo:
     max_bytes: int
     hits: int
     compiles: int
+
+    def __new__(cls, *fields: int, **named_fields: int) -> Self:
+        """Released pickles pass `size` and `limit` here alone. They hold no counts: those are 0."""
+        info = super().__new__(cls)
+        vars(info).update(zip(("size", "limit"), fields, strict=False), hits=0, compiles=0)
+        return info
 
 
 def cache_info() -> CacheInfo:
