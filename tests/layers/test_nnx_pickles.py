@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import safetrain
-from tests.optional_nnx import nnx, our_nnx
+from tests.optional_nnx import needs_nnx, nnx, our_nnx
 from tests.probes import assert_same
 
 
@@ -33,6 +33,7 @@ def test_blocks_that_hold_different_objects():
         unlike.params(x)
 
 
+@needs_nnx
 @pytest.mark.parametrize("name", ["stack_layers", "unstack_layers"])
 def test_a_function_that_a_pickle_names(name):
     stored = f"csafetrain._nnx.stacking\n{name}\n.".encode()  # Where commit 9f41532 had it.
