@@ -104,7 +104,7 @@ class BridgedCall:
         self.outputs: list[object] = []
 
     def through(self, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
-        """BridgedCall Flax's wrapper, or a method of it."""
+        """Call Flax's wrapper, or a method of it."""
         token = _current.set(self)
         try:
             return method(*args, **kwargs)
