@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -25,6 +26,16 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 def is_array(value: object) -> TypeGuard[jax.Array | np.ndarray | np.generic]:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def is_inexact(value: object) -> bool:
+    """Whether an array or a Python number is real or complex floating point."""
+    return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
+
+
+def committed_sharding(leaf: object) -> jax.sharding.Sharding | None:
+    """None for a leaf that JAX is free to move: an uncommitted array, or one on the host."""
+    return leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
 
 
 def are_identical(these: Sequence[object], those: Sequence[object]) -> bool:

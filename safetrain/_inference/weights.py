@@ -8,7 +8,7 @@ from jax.sharding import Sharding
 from jax.typing import ArrayLike
 
 from safetrain._inference.template import WeightName, Weights, types_of
-from safetrain._support import is_array, to_numpy, type_name
+from safetrain._support import committed_sharding, is_array, to_numpy, type_name
 
 PackedWeights = tuple[jax.Array, ...]
 """The weights that travel alone, then the stacks, and then a zero if there are stacks."""
@@ -26,7 +26,7 @@ class Packing:
     def __init__(self, weights: Weights) -> None:
         self._names, self.types, leaves = list(weights), types_of(weights), list(weights.values())
         arrays = {i: x if is_array(x) else np.asarray(x) for i, x in enumerate(leaves)}
-        self._shardings = {i: _committed_sharding(array) for i, array in arrays.items()}
+        self._shardings = {i: committed_sharding(array) for i, array in arrays.items()}
         self._weak = {
             i for i, x in arrays.items() if jax.typeof(leaves[i]).weak_type and not x.ndim
         }
@@ -86,7 +86,7 @@ def _packs(arrays: dict[int, jax.Array | np.ndarray | np.generic]) -> list[list[
     """The groups of leaves to stack."""
     groups: dict[tuple[str, Sharding | None], list[int]] = collections.defaultdict(list)
     for i, array in arrays.items():
-        sharding = _committed_sharding(array)
+        sharding = committed_sharding(array)
         devices = jax.devices()[:1] if sharding is None else list(sharding.device_set)
         ordinary = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
         gains = [device.platform for device in devices] in (["cpu"], ["gpu"])
@@ -99,7 +99,3 @@ def _packs(arrays: dict[int, jax.Array | np.ndarray | np.generic]) -> list[list[
             packs.append(group)
             room -= size
     return packs
-
-
-def _committed_sharding(array: object) -> Sharding | None:
-    return array.sharding if isinstance(array, jax.Array) and array.committed else None

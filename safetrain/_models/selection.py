@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from safetrain._models.cycles import freeing_cycles
 from safetrain._models.form import Form, Leaf, PlainPath, is_nnx, plain_path
 from safetrain._models.optional_nnx import nnx
-from safetrain._support import is_array
+from safetrain._support import is_array, is_inexact
 from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
@@ -59,10 +58,6 @@ def optimizers_view(params: PyTree, form: Form, is_trained: list[bool]) -> PyTre
     # A module inside a pytree stays a module if it can, so that masks made from `params` fit.
     marked = opened(marked) if isinstance(params, nnx.Module) else jax.tree.map(opened, marked)
     return jax.tree.map(lambda marker: pending.pop(id(marker), None), marked)
-
-
-def is_inexact(value: object) -> bool:
-    return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
 
 
 def _choices(wrt: PyTree) -> dict[PlainPath, object]:

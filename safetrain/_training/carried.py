@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from safetrain._support import is_inexact
 from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
@@ -24,7 +25,7 @@ def cast_to_carry_types(new: PyTree, old: PyTree, what: str) -> PyTree:
 
     def cast(x: jax.Array, target: jax.Array) -> jax.Array:
         before, after = jax.typeof(target), jax.typeof(x)
-        if _is_inexact(x) and not _is_inexact(target):
+        if is_inexact(x) and not is_inexact(target):
             raise InvalidArgumentError(
                 f"{what} has a leaf that went from {before.dtype} to {after.dtype}. Start it as "
                 "a float, such as 0.0."
@@ -56,14 +57,10 @@ def select(ok: jax.Array, new: PyTree, old: PyTree) -> PyTree:
 
 def all_finite(tree: PyTree) -> jax.Array:
     """Whether every element of every float array in `tree` is finite."""
-    arrays = [in_space(x) for x in jax.tree.leaves(tree) if _is_inexact(x)]
+    arrays = [in_space(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
     flags = [jnp.isfinite(x) if jnp.iscomplexobj(x) else jax.lax.is_finite(x) for x in arrays]
     is_sharded = any(not jax.typeof(x).sharding.mesh.empty for x in flags)
     if is_sharded or sum(x.size for x in flags) > _JOINED_ELEMENTS:
         flags = [x.all() for x in flags]
     flat = [jax.lax.reshape(x, (x.size,)) for x in flags]
     return jax.lax.concatenate(flat, 0).all() if flat else jnp.array(True)
-
-
-def _is_inexact(array: jax.Array) -> bool:
-    return jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)

@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from safetrain._jax import originals
-from safetrain._support import check_count, refuse_masked
+from safetrain._support import check_count, committed_sharding, refuse_masked
 from safetrain._training.carried import all_finite
 from safetrain._training.model import (
     ArrayName,
@@ -21,7 +21,6 @@ from safetrain._training.objective import Carry
 from safetrain._training.optimizer import TracedOptimizer
 from safetrain._training.placement import (
     Placement,
-    committed_sharding,
     host_copy,
     host_view,
     in_device_memory,

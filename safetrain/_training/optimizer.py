@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from safetrain._jax import errors
 from safetrain._jax.jaxprs import AnyJaxpr, all_equations
-from safetrain._models.selection import is_inexact
+from safetrain._support import is_inexact
 from safetrain._training.carried import all_finite, cast_to_carry_types, in_space
 from safetrain._training.loss import ascent, traced_once
 from safetrain._types import Function, OptaxOptimizer, PyTree

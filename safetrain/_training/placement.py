@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.typing import ArrayLike
 
 from safetrain._optimizers.initial_state import replicate
-from safetrain._support import to_numpy
+from safetrain._support import committed_sharding, to_numpy
 from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
 
@@ -163,11 +163,6 @@ def with_type_of(template: object, data: ArrayLike) -> ArrayLike:
 
 def is_key(leaf: object) -> TypeGuard[jax.Array]:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def committed_sharding(leaf: object) -> Sharding | None:
-    """None for a leaf that JAX is free to move: an uncommitted array, or one on the host."""
-    return leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
 
 
 def _is_on_cpu(array: jax.Array) -> bool:

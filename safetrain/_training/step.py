@@ -13,13 +13,14 @@ from safetrain._compile.report.recompiles import Recompiles
 from safetrain._compile.statics import StaticDispatcher
 from safetrain._guard.guard import EscapeGuard
 from safetrain._jax import errors
+from safetrain._support import committed_sharding
 from safetrain._training.carried import in_space
 from safetrain._training.device_state import DeviceState
 from safetrain._training.loss import Metrics
 from safetrain._training.model import Model, Numbered, split_model
 from safetrain._training.objective import Carry, FrozenArraysChange, Objective
 from safetrain._training.optimizer import TracedOptimizer
-from safetrain._training.placement import Placement, committed_sharding, put
+from safetrain._training.placement import Placement, put
 from safetrain._training.user_functions import LossFn, check_functions
 from safetrain._types import OptaxOptimizer, PyTree
 from safetrain.errors import InvalidArgumentError

@@ -15,7 +15,7 @@ from etils import epath
 
 from safetrain._models.cycles import freeing_cycles
 from safetrain._models.optional_nnx import nnx
-from safetrain._models.selection import is_inexact
+from safetrain._support import is_inexact
 from safetrain._training.checkpoints import folders
 from safetrain._training.checkpoints.format_2 import Checkpoint
 from safetrain._training.history import Progress

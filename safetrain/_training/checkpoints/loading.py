@@ -5,11 +5,12 @@ import os
 import jax
 from jax.typing import ArrayLike
 
+from safetrain._support import committed_sharding
 from safetrain._training.checkpoints import folders, format_1
 from safetrain._training.checkpoints.directory import Directory
 from safetrain._training.digests import ArrayInfo
 from safetrain._training.model import ArrayName, split_model, type_difference
-from safetrain._training.placement import committed_sharding, place, with_type_of
+from safetrain._training.placement import place, with_type_of
 from safetrain._training.result import FitResult
 from safetrain._types import PyTree
 
