@@ -259,9 +259,12 @@ def copy_for_cache(jaxpr: J, copies: dict[int, AnyJaxpr] | None = None) -> J:
     for eqn in body.eqns:
         if jaxprs.has_rule(eqn) and rules.rule_key(eqn) is None:
             eqn = jaxprs.without_rule(eqn)
-        params = jaxprs.map_inner_jaxprs(copy_inner, eqn.params)
-        if jaxprs.is_callback(eqn):
-            params["callback"] = None
-        eqns.append(eqn.replace(params=params, invars=list(map(copy_atom, eqn.invars))))
+        if jaxprs.inner_jaxprs(eqn.params):
+            eqn = eqn.replace(params=jaxprs.map_inner_jaxprs(copy_inner, eqn.params))
+        elif jaxprs.is_callback(eqn):
+            eqn = eqn.replace(params={**eqn.params, "callback": None})
+        if Literal in map(type, eqn.invars):
+            eqn = eqn.replace(invars=list(map(copy_atom, eqn.invars)))
+        eqns.append(eqn)
     outvars = list(map(copy_atom, body.outvars))
     return jaxprs.replaced(jaxpr, list(map(copy_array, consts)), eqns=eqns, outvars=outvars)

@@ -72,8 +72,10 @@ def inner_jaxprs(params: EqnParams) -> list[AnyJaxpr]:
     """The jaxprs among an equation's parameters, in the order of `map_inner_jaxprs`."""
     found: list[AnyJaxpr] = []
     for name in sorted(params):
-        items = params[name] if isinstance(params[name], tuple) else [params[name]]
-        found += [item for item in items if isinstance(item, JAXPR_TYPES)]
+        if isinstance(value := params[name], JAXPR_TYPES):
+            found.append(value)
+        elif isinstance(value, tuple):
+            found += [item for item in value if isinstance(item, JAXPR_TYPES)]
     return found
 
 

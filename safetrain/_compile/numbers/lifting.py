@@ -106,6 +106,9 @@ class _Rewrite:
         equations, results = align(jaxpr, entries)
         eqns = []
         for eqn, callback, inner, given in equations:
+            if callback is None and not inner and all(entry is None for _, entry in given):
+                eqns.append(eqn)
+                continue
             params, inside = eqn.params, [entry for _, part in inner for entry in part]
             passed = self.inputs_for([callback] if callback else inside)
             if type(callback) is Route:
