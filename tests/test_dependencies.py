@@ -92,7 +92,7 @@ def mismatches_of(group):
 
 
 def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
-    assert {*USERS, "cuda", "cuda13"} == {"dependencies", *EXTRAS}
+    assert {*USERS, "cuda", "cuda13", "sweeps"} == {"dependencies", *EXTRAS}
     found = {group: mismatches_of(group) for group in USERS}
     assert found["dependencies"] == (set(), {"jaxlib"})
     for group, (undeclared, unused) in found.items():

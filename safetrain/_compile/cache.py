@@ -11,7 +11,7 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Protocol, Self, TypedDict, TypeVar
+from typing import Literal, Protocol, Self, TypedDict, TypeVar
 
 from safetrain._compile.budget import over_budget
 from safetrain._compile.numbers.literals import History, Number
@@ -34,7 +34,7 @@ class CacheOptions(TypedDict):
 
     max_programs: int
     max_bytes: int
-    share_numbers: bool
+    share_numbers: bool | Literal["always"]
 
 
 class _Clearable(Protocol):
@@ -79,13 +79,21 @@ class ProgramCache:
         self._kept_reused = set[Executable]()
         self._inner_programs = Table[Program](_INNER_COUNT)
         # These two hold hashes, and outlive the programs.
-        self._histories = Table[History](_HISTORY_COUNT)
+        self._histories = Table[History](2 * _HISTORY_COUNT)  # Each has two keys.
         self._requested = Table[bool](_HISTORY_COUNT)
 
-    def history(self, key: Hashable, numbers: Sequence[Number]) -> tuple[History, bool]:
-        """The history under `key`, begun with `numbers` if need be, and whether there was one."""
+    def history(self, shape: int, function: int, numbers: Sequence[Number]) -> tuple[History, bool]:
+        """The history of a structure, begun with `numbers` if need be, and whether there was one.
+
+        Args:
+            shape: The hash of the structure.
+            function: A hash that its other shapes have too. A new history goes on from the latest.
+        """
+        key, latest_key = (shape, len(numbers)), (function, len(numbers), "latest")
         old = self._histories.get(key)
-        history = self._histories.put(key, old or History(numbers))
+        history = old or History(numbers, self._histories.get(latest_key))
+        self._histories.put(key, history)
+        self._histories.put(latest_key, history)
         if old is None:
             self._histories.trim(_HISTORY_BYTES)
         return history, old is not None
@@ -234,7 +242,7 @@ def configure_cache(
     *,
     max_programs: int | None = None,
     max_bytes: float | None = None,
-    share_numbers: bool | None = None,
+    share_numbers: bool | Literal["always"] | None = None,
 ) -> CacheOptions:
     """Change the cache's options, for the whole process. Those that are not given stay as they are.
 
@@ -242,9 +250,11 @@ def configure_cache(
         max_programs: How many programs may stay compiled, living functions' too; at first 512.
         max_bytes: How much memory they may take, as estimated from their length; at first 4 GiB.
             The program that was compiled last stays, whatever its size.
-        share_numbers: Whether programs that differ only in scalar numbers share an executable, as
-            they do at first. With False each compiles, and its last bits never depend on what ran
-            before. Turning it off calls `clear_cache`.
+        share_numbers: Whether programs that differ only in scalar numbers share an executable. With
+            True, as at first, a number becomes an argument once it is seen to change. With "always"
+            it is one from the first program, and with False never. Under those two, the last bits
+            of a result do not depend on what ran before. A change calls `clear_cache`, unless it
+            is from False to True.
 
     Returns:
         The options as they were, to pass back with `**`.
@@ -262,8 +272,10 @@ def configure_cache(
     for name, value in {"max_programs": max_programs, "max_bytes": max_bytes}.items():
         if value is not None:
             check_count(name, value)
-    if not isinstance(share_numbers, bool | None):
-        raise InvalidArgumentError(f"share_numbers must be True or False, not {share_numbers!r}.")
+    is_always = isinstance(share_numbers, str) and share_numbers == "always"
+    if not (is_always or isinstance(share_numbers, bool | None)):
+        message = f'share_numbers must be True, False or "always", not {share_numbers!r}.'
+        raise InvalidArgumentError(message)
     with CACHE.lock:
         before = CACHE.options
         CACHE.options = CacheOptions(
@@ -271,7 +283,8 @@ def configure_cache(
             max_bytes=int(max_bytes or before["max_bytes"]),
             share_numbers=before["share_numbers"] if share_numbers is None else share_numbers,
         )
-        if before["share_numbers"] and share_numbers is False:
+        modes = before["share_numbers"], CACHE.options["share_numbers"]
+        if modes[0] != modes[1] and modes != (False, True):  # True may keep programs with literals.
             CACHE.clear()
         CACHE.enforce_budget()
     return before

@@ -15,15 +15,17 @@ from safetrain._compile.call import settings
 from safetrain._compile.convention import Convention
 from safetrain._compile.fingerprint import Fingerprint, copy_for_cache
 from safetrain._compile.keys import Identity, Key, array_key
-from safetrain._compile.numbers.literals import Number, Pattern, Slot
+from safetrain._compile.numbers.literals import Number, Pattern, Slot, slot_for_each_value
 from safetrain._compile.numbers.sharing import AS_TRACED, Constants, Sharing, decide
 from safetrain._compile.programs import Match, Program
-from safetrain._jax.jaxprs import on_host
+from safetrain._jax.jaxprs import all_equations, on_host
 from safetrain._jax.settings import compiler_settings
 
 # Rough times on a CPU, in seconds. The first is what a slower use adds for each of its elements.
 _AN_ELEMENT, _A_CALL, _A_COMPILE, _A_COMPILED_EQUATION = 4e-9, 4e-6, 0.03, 5e-4
 _MOST_SLOWDOWN = 0.15
+_FREE_ELEMENTS = _MOST_SLOWDOWN * _A_CALL / _AN_ELEMENT  # A slower use of so few is not noticed.
+_SHAPES_OF_A_SWEEP = 32
 
 
 class Request(NamedTuple):
@@ -99,17 +101,22 @@ def _match_anew(
     jaxpr: Jaxpr, request: Request, constants: Constants
 ) -> tuple[Program, Match, bool]:
     """Decide which numbers are arguments, and say whether the program is likely to be reused."""
-    offered, is_familiar = _offer_changing_numbers(request)
-    sharing, slower_elements = _decide(jaxpr, request, offered, constants, is_familiar)
+    changing = _changing_numbers(jaxpr, request)
+    if CACHE.options["share_numbers"] == "always":
+        # Nothing that ran before has a say, and no later call moves to another program.
+        offered = slot_for_each_value(request.numbers)
+        sharing, slower_elements = _decide(jaxpr, request, offered, constants, _FREE_ELEMENTS)[0], 0
+    else:
+        allowed = _compile_seconds(jaxpr) / _AN_ELEMENT if changing.is_familiar else 0
+        sharing, slower_elements = _decide(jaxpr, request, changing.pattern, constants, allowed)
     key = request.structure, sharing
     program = CACHE.programs.get(key)
-    # A program that keeps a changing number as a literal is unlikely to be wanted again.
-    is_general = sharing.pattern == offered and _has_slots(offered)
-    is_reused = CACHE.note_request(key) or is_general or program is not None
+    is_reused = CACHE.note_request(key) or program is not None or changing.will_reuse(sharing)
     if program is None:
         program = CACHE.programs[key] = _make(jaxpr, request, sharing, constants)
-    extra_seconds, calls_left = slower_elements * _AN_ELEMENT, None
-    if extra_seconds > _MOST_SLOWDOWN * _A_CALL:
+    calls_left = None
+    if slower_elements > _FREE_ELEMENTS:
+        extra_seconds = slower_elements * _AN_ELEMENT
         calls_left = math.ceil(_MOST_SLOWDOWN * _compile_seconds(program.jaxpr) / extra_seconds)
     return program, Match(program, calls_left), is_reused
 
@@ -118,30 +125,51 @@ def _has_slots(pattern: Pattern) -> bool:
     return any(type(entry) is Slot for entry in pattern)
 
 
-def _offer_changing_numbers(request: Request) -> tuple[Pattern, bool]:
-    """A slot for each number that has changed, and whether the structure has been met before."""
-    numbers = request.numbers
+class _Changing(NamedTuple):
+    """What the cache's history says of a request.
+
+    Attributes:
+        pattern: Has a slot for each number that has been seen to change.
+        is_familiar: The structure has been met before, at this very shape.
+        may_recur: It has, or the function has had so few shapes that they may be a sweep's.
+    """
+
+    pattern: Pattern
+    is_familiar: bool = False
+    may_recur: bool = False
+
+    def will_reuse(self, sharing: Sharing) -> bool:
+        """Whether the next trial will want this program, as it takes all that has changed."""
+        pairs = zip(self.pattern, sharing.pattern, strict=True)
+        is_taken = [type(decided) is Slot for changed, decided in pairs if type(changed) is Slot]
+        return self.may_recur and bool(is_taken) and all(is_taken)
+
+
+def _changing_numbers(jaxpr: Jaxpr, request: Request) -> _Changing:
+    numbers, mode = request.numbers, CACHE.options["share_numbers"]
     # The processes of a job may have run different things, and must compile the same program.
-    may_share = CACHE.options["share_numbers"] and not jax.distributed.is_initialized()
-    if request.wants_literals or not may_share:
-        return numbers, False
-    history, is_familiar = CACHE.history((hash(request.structure), len(numbers)), numbers)
-    return history.pattern_for(numbers), is_familiar
+    if request.wants_literals or not mode or (mode is True and jax.distributed.is_initialized()):
+        return _Changing(numbers)
+    primitives = tuple(eqn.primitive for eqn in all_equations(jaxpr))
+    at_any_shape = hash((request.name, primitives, *(number.dtype for number in numbers)))
+    history, is_familiar = CACHE.history(hash(request.structure), at_any_shape, numbers)
+    may_recur = is_familiar or history.num_shapes <= _SHAPES_OF_A_SWEEP
+    return _Changing(history.pattern_for(numbers), is_familiar, may_recur)
 
 
 def _decide(
-    jaxpr: Jaxpr, request: Request, offered: Pattern, constants: Constants, may_be_slower: bool
+    jaxpr: Jaxpr, request: Request, offered: Pattern, constants: Constants, slower_elements: float
 ) -> tuple[Sharing, int]:
-    """`decide`, without the slower uses if one call of those would cost more than a compile."""
+    """`decide`, with no slower use of more elements than these, nor all of more than a compile."""
     allowing = functools.partial(decide, jaxpr, request.numbers, offered, constants)
     try:
-        sharing, elements = allowing(may_be_slower)
+        sharing, elements = allowing(slower_elements)
     except Exception:  # Such as an equation of a later JAX, with operands that we do not expect.
         message = "Not sharing the numbers of %s, because safetrain failed to follow them."
         logging.getLogger("safetrain").warning(message, request.name, exc_info=True)
         return Sharing(request.numbers), 0
     if elements * _AN_ELEMENT > _compile_seconds(jaxpr):
-        return allowing(False)
+        return allowing(0)
     return sharing, elements
 
 

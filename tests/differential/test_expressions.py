@@ -16,7 +16,7 @@ import safetrain
 from safetrain._compile.numbers import rule, sharing
 from tests.probes import compiles
 
-SEEDS, QUICK_SEEDS = 60, 6
+SEEDS, QUICK_SEEDS = 50, 6
 SPECIAL = 0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 3.0, np.inf, -np.inf, np.nan
 ORDINARY = 0.1, 0.3, 0.7, 1.5, -2.5, 10.0, 41.0, 47.0, 55.0, 1e-3, 1e3
 INPUTS = 0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-30, 1e30, 6e4, 1e-4, 100.0, -100.0
@@ -125,6 +125,16 @@ def sweep(seed):
 )
 def test_only_last_bits_differ(seed):
     sweep(seed)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(SEEDS, SEEDS + 10))
+def test_so_too_when_all_numbers_are_arguments(seed):
+    before = safetrain.configure_cache(share_numbers="always")
+    try:
+        sweep(seed)
+    finally:
+        safetrain.configure_cache(**before)
 
 
 def test_trials_do_share_and_a_rule_that_allows_everything_is_caught(monkeypatch):

@@ -1,5 +1,6 @@
 """A program's scalar literals: which have been seen to change, and how they are passed."""
 
+import cmath
 import collections
 from collections.abc import Container, Sequence
 from typing import NamedTuple, TypeGuard
@@ -62,12 +63,26 @@ class History:
     computes twice, such as a loss and its gradient's forward pass. Once they differ, so do slots.
 
     It keeps hashes, not values. A collision can cost a compile, and cannot give a wrong number.
+
+    Args:
+        other_shape: The history of the same function at another shape, to go on from. A whole
+            number that differs from that shape's has not changed: it is most likely a size, such
+            as the divisor of a mean.
+
+    Attributes:
+        num_shapes: How many shapes of the function have led to this history, counting its own.
     """
 
-    def __init__(self, numbers: Sequence[Number]) -> None:
-        self._hashes = np.array(list(map(hash, numbers)), np.int64)
-        self._places = np.full(len(numbers), -1, np.int32)
+    def __init__(self, numbers: Sequence[Number], other_shape: "History | None" = None) -> None:
+        self._hashes: np.ndarray = np.array(list(map(hash, numbers)), np.int64)
+        self._places: np.ndarray = np.full(len(numbers), -1, np.int32)
         self.nbytes = 512 + self._hashes.nbytes + self._places.nbytes
+        self.num_shapes: int = 1 if other_shape is None else other_shape.num_shapes + 1
+        if other_shape is not None:
+            self._places[:] = other_shape._places
+            for i in np.flatnonzero(self._hashes != other_shape._hashes).tolist():
+                if self._places[i] >= 0 or not _value(numbers[i]).real.is_integer():
+                    self._hashes[i] = other_shape._hashes[i]
 
     def pattern_for(self, numbers: Sequence[Number]) -> Pattern:
         """Take note of `numbers`, and give a slot to each number that has ever changed."""
@@ -87,6 +102,24 @@ class History:
         self._hashes[:] = hashes
         self._places[:] = [entry.place if type(entry) is Slot else -1 for entry in pattern]
         return tuple(pattern)
+
+
+def slot_for_each_value(numbers: Sequence[Number]) -> Pattern:
+    """A pattern that depends on no history. Equal numbers share a slot, as in `History`.
+
+    The rule would refuse 0, 1, -1 and what is not finite, so leaving them out saves it a pass.
+    """
+    lengths: collections.Counter[np.dtype] = collections.Counter()
+    slots: dict[Number, Slot] = {}
+    for number in filter(_can_be_passed, dict.fromkeys(numbers)):
+        if cmath.isfinite(value := _value(number)) and value not in (0, 1, -1):
+            slots[number] = Slot(number.dtype, number.weak_type, lengths[number.dtype])
+            lengths[number.dtype] += 1
+    return tuple(slots.get(number, number) for number in numbers)
+
+
+def _value(number: Number) -> complex:
+    return complex(np.frombuffer(number.bits, number.dtype)[0])
 
 
 def _can_be_passed(number: Number) -> bool:

@@ -6,8 +6,8 @@ constant and cannot around an argument, so a number stays a literal when:
 1. It is, or XLA would fold it into, a value that XLA simplifies: 0, 1, -1, an infinity, a NaN, or
    an exponent such as 2.
 2. XLA may merge it with the constant applied just before, where that changes more than last bits.
-3. Its last bits may differ by the time that a result is rounded to a whole number, or that two
-   constants cancel.
+3. Its last bits may differ by the time that a result is rounded to a whole number, that two
+   constants cancel, or that a grid such as `linspace`'s is compared with the values on it.
 
 A division, and a comparison of constants, are edited to do what they do with a literal. A use that
 is merely slower with an argument is priced, so that the cache can weigh it against a compile.
@@ -46,6 +46,8 @@ _EXACT = frozenset(
     {"abs", "clamp", "convert_element_type", "max", "min", "neg", "pad", *_JOINS}
     | {"add", "add_any", "sub", "mul", "div", "rem"}
 )
+_LOOKUPS = frozenset({"convert_element_type", "dynamic_slice", "gather", "pad", "sort", *_JOINS})
+_ALL_COMPARISONS = frozenset({*COMPARISONS, "eq_to", "le_to", "lt_to"})
 # XLA chooses the order of a contraction's sums, so no program can count on its last bits.
 _CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated"})
 # For each use that is slower with an argument, the first operand that matters.
@@ -74,6 +76,9 @@ class ValueInfo(NamedTuple):
         applied: The constant by which that arithmetic has shifted, scaled or raised the value.
         table: The elements, in any order, of a constant that is made from a small captured array.
         in_doubt: The numbers in a value that only some versions of XLA see to be a constant.
+        is_fixed: The value depends on no argument, even if XLA leaves it to be computed.
+        is_grid: It is fixed, and computed from an `iota`.
+        in_grid: The `inexact` numbers of such a grid, if the value is made of its elements.
     """
 
     is_constant: bool = False
@@ -84,6 +89,9 @@ class ValueInfo(NamedTuple):
     applied: float | None = None
     table: np.ndarray | None = None
     in_doubt: NumberSet = 0
+    is_fixed: bool = False
+    is_grid: bool = False
+    in_grid: NumberSet = 0
 
     @property
     def elements(self) -> np.ndarray | None:
@@ -109,6 +117,24 @@ class Verdict(NamedTuple):
 
 def judge(eqn: JaxprEqn, operands: Sequence[ValueInfo]) -> Verdict:
     """Apply the rule to an equation that holds no call, branch or loop."""
+    name = eqn.primitive.name
+    if name == "iota":
+        return Verdict(ValueInfo(is_fixed=True, is_grid=True))
+    verdict = _judge_arithmetic(eqn, operands)
+    if not any(x.is_constant or x.is_fixed or x.in_grid for x in operands):
+        return verdict
+    result, in_grid = verdict.result, union(x.in_grid for x in operands)
+    if all(x.is_constant or x.is_fixed for x in operands) and not name.startswith("random_"):
+        is_grid = any(x.is_grid for x in operands)
+        result = result._replace(is_fixed=True, is_grid=is_grid, in_grid=is_grid * result.inexact)
+    elif name in _LOOKUPS:
+        result = result._replace(in_grid=in_grid)
+    # Case 3: data often lies exactly on the edge of a bin.
+    literal = verdict.literal | (in_grid if name in _ALL_COMPARISONS else 0)
+    return Verdict(result, literal, verdict.slower, verdict.edit)
+
+
+def _judge_arithmetic(eqn: JaxprEqn, operands: Sequence[ValueInfo]) -> Verdict:
     name = eqn.primitive.name
     if name in _MOVES:
         return Verdict(operands[0])
@@ -294,6 +320,8 @@ def _slower(name: str, operands: Sequence[ValueInfo], gives_floats: bool) -> Num
     if name == "pow":  # LLVM takes a power of 2, 4 or 0.5 by a cheaper function.
         base = operands[0].scalar
         return operands[0].numbers if base is not None and _is_power_of_two(base.item()) else 0
+    if name.startswith("scatter"):  # At constant indices XLA fuses it with its neighbours.
+        return operands[1].numbers if operands[1].is_constant else 0
     first = 1 if name == "div" and not gives_floats else _SLOWER.get(name, len(operands))
     return union(x.numbers for x in operands[first:] if x.is_constant)
 

@@ -50,12 +50,12 @@ def decide(
     numbers: Sequence[Number],
     offered: Pattern,
     constants: Constants,
-    may_be_slower: bool,
+    largest_slower_use: float,
 ) -> tuple[Sharing, int]:
     """Share the slots of `offered`, and the `constants`, that the rule allows.
 
     Args:
-        may_be_slower: Allow the uses that are slower with an argument.
+        largest_slower_use: How many elements a use that is slower with an argument may compute.
 
     Returns:
         That sharing, and how many elements its slower uses compute in each call.
@@ -64,15 +64,14 @@ def decide(
     pattern, passed = offered, dict(constants)
     while True:
         sources = [*dict.fromkeys(entry for entry in pattern if type(entry) is Slot), *passed]
-        uses = _Uses(sources)
+        uses = _Uses(sources, largest_slower_use)
         inputs = [
             _constant(passed[i], var, uses.bits[i]) if i in passed else UNKNOWN
             for i, var in enumerate(jaxpr.invars)
         ]
         bits = [uses.bits.get(entry, 0) for entry in pattern]
         edits = uses.follow(jaxpr, bits, inputs, 1)[1] if sources else ()
-        refused = uses.literal | (0 if may_be_slower else uses.slower)
-        if not (kept := {source for source, bit in uses.bits.items() if bit & refused}):
+        if not (kept := {source for source, bit in uses.bits.items() if bit & uses.literal}):
             embedded = tuple((i, array_key(x)) for i, x in constants.items() if i not in passed)
             return Sharing(pattern, edits, embedded), uses.slower_elements
         pattern = without_slots(pattern, numbers, kept)
@@ -84,13 +83,14 @@ class _Uses:
 
     Attributes:
         bits: The bit that stands for each slot, and for each place of a captured array.
-        literal, slower: The union of the rule's verdicts so far.
+        literal: The numbers that must stay literals, by the verdicts so far.
     """
 
-    def __init__(self, sources: Sequence[Hashable]) -> None:
+    def __init__(self, sources: Sequence[Hashable], largest_slower_use: float) -> None:
+        self._largest_slower_use = largest_slower_use
         self._unused_bits = (1 << i for i in itertools.count())
         self.bits = {source: next(self._unused_bits) for source in sources}
-        self.literal = self.slower = self.slower_elements = 0
+        self.literal = self.slower_elements = 0
 
     def follow(
         self, jaxpr: AnyJaxpr, bits: Sequence[NumberSet], inputs: Sequence[ValueInfo], runs: int
@@ -121,8 +121,8 @@ class _Uses:
                 results = [result] * len(eqn.outvars)
                 self.literal |= literal
                 if slower:
-                    self.slower |= slower
-                    self.slower_elements += runs * _size(eqn)
+                    self.slower_elements += (elements := runs * _size(eqn))
+                    self.literal |= slower if elements > self._largest_slower_use else 0
                 edits += [] if edit is None else [(index, edit)]
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(*pair) for pair in outputs], tuple(edits)
@@ -167,7 +167,8 @@ class _Uses:
     def _hidden(self, *values: ValueInfo) -> ValueInfo:
         """What is still known of a value that is one of `values`, if XLA may lose sight of it."""
         self.literal |= union(x.numbers for x in values if is_special(x))
-        return ValueInfo(inexact=union(x.numbers | x.inexact for x in values))
+        inexact = union(x.numbers | x.inexact for x in values)
+        return ValueInfo(inexact=inexact, in_grid=union(x.in_grid for x in values))
 
 
 def _with_feeds(bits: NumberSet, feeds: dict[NumberSet, NumberSet]) -> NumberSet:
@@ -192,5 +193,9 @@ def _constant(value: ArrayLike, atom: Atom, numbers: NumberSet) -> ValueInfo:
 
 def _size(eqn: JaxprEqn) -> int:
     """How many elements `eqn` computes."""
-    is_in_place = eqn.primitive.name == "dynamic_update_slice"
-    return math.prod(getattr((eqn.invars[1] if is_in_place else eqn.outvars[0]).aval, "shape", ()))
+    computed: Atom = eqn.outvars[0]
+    if eqn.primitive.name == "dynamic_update_slice":
+        computed = eqn.invars[1]
+    elif eqn.primitive.name.startswith("scatter"):
+        computed = eqn.invars[2]
+    return math.prod(getattr(computed.aval, "shape", ()))
