@@ -88,7 +88,8 @@ def forbidden_uses(module, tree):
 
 
 def test_no_private_jax_and_no_global_changes(modules):
-    assert [(name, use) for name in modules for use in forbidden_uses(name, modules[name])] == []
+    found = {(name, use) for name in modules for use in forbidden_uses(name, modules[name])}
+    assert found == {("safetrain._install.disk_cache", "jax.config.update")}  # For `--cache`.
 
 
 @pytest.mark.parametrize(

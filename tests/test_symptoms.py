@@ -445,6 +445,27 @@ def test_hyperparameters(fix):
     assert_stops_compiling(linen_trials(jax.jit, make_tx), fixed[fix], warm_up=2)
 
 
+ONE_TRIAL = """
+import sys, jax, numpy as np
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+jax.jit(lambda w: w - float(sys.argv[1]) * w**3)(np.ones(4, "f"))
+print(events.count("compile_requests_use_cache") - events.count("cache_hits"))
+"""
+
+
+@row("Hydra, SLURM, joblib or Ray, even with JAX's disk cache")
+@pytest.mark.full
+def test_a_process_for_each_trial(tmp_path):
+    jaxs_cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for flag, expected in ((), [1, 1]), (("-m", "safetrain", "--cache"), [1, 0]):
+        trials = [python(*flag, "-c", ONE_TRIAL, rate, **jaxs_cache) for rate in (0.1, 0.2)]
+        assert [int(each.stdout) for each in trials] == expected
+
+
 @row("A jitted method with a static `self`")
 def test_static_self():
     def weights_outlive_their_model(jit):

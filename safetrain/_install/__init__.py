@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from safetrain._install.disk_cache import DiskCache
     from safetrain._install.replacement import Replacement
 
 
@@ -14,13 +15,22 @@ class Installation:
             replacements must step aside.
         strict: Whether an escaped tracer is an error.
         reports: Whether the report is printed at exit.
-        compiles: How many programs XLA has compiled meanwhile, for safetrain and for JAX itself.
+        report_folder, collector: Where the workers leave their parts of the report, and the id of
+            the process that reads them.
+        cache: Whether programs are kept on disk, or the directory that the user has named for them.
+        disk_cache: Does that, once JAX has been imported.
+        compiles: How many programs JAX has asked for meanwhile, for safetrain and for itself.
+        read_from_disk: How many of those it found in its disk cache, and so did not compile.
         rebound: The replacements that are in place, by the name of upstream's module.
     """
 
     def __init__(self) -> None:
         self.is_installed = self.strict = self.reports = False
-        self.compiles = 0
+        self.report_folder: str | None = None
+        self.collector: int | None = None
+        self.cache: bool | str = False
+        self.disk_cache: DiskCache | None = None
+        self.compiles = self.read_from_disk = 0
         self.rebound: dict[str, list[Replacement]] = {}
 
 

@@ -6,19 +6,22 @@ branch ends there, whichever function or transformation led to it. That includes
 """
 
 import contextvars
+import os
 
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from safetrain._compile import eager
+from safetrain._compile.cache import CACHE
 from safetrain._compile.powers import POWERS
 from safetrain._compile.report import lines
 from safetrain._compile.report.recompiles import never_failing
-from safetrain._install import escapes, state
+from safetrain._install import escapes, state, worker_reports
 from safetrain._install.jitted import jit
 from safetrain._install.replacement import Replacement, replace
 from safetrain._install.tracebacks import hiding_our_frames
+from safetrain._jax import disk
 from safetrain._jax.checks import verify
 from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, inner_jaxprs
 from safetrain._jax.settings import jit_is_disabled
@@ -35,6 +38,10 @@ def replacements() -> list[Replacement]:
     # Errors and profiles then give the user's line, and not that of a wrapper of ours.
     source_info_util.register_exclusion(PACKAGE)
     jax.monitoring.register_event_duration_secs_listener(_note_compile)
+    jax.monitoring.register_event_listener(_note_disk_hit)
+    lines.trace_listeners.append(worker_reports.send)
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=_forget_the_parents_counts)
     impls = {primitive: _control_flow(primitive) for primitive in CONTROL_FLOW}
     impls[INTEGER_POW] = _integer_pow(INTEGER_POW.impl)
     eager.installed_impls.update(impls.values())
@@ -77,9 +84,22 @@ def _integer_pow(original: Function) -> Function:
 
 def _note_compile(event: str, duration_secs: float, **details: str | int) -> None:
     """A listener for `jax.monitoring`, which sees what JAX compiles outside the cache too."""
-    if not state.is_installed or event != "/jax/core/compile/backend_compile_duration":
+    if not state.is_installed or event != disk.AFTER_COMPILE:
         return
     state.compiles += 1
     with never_failing():
         name = str(details.get("fun_name", ""))
         lines.note_compile_by_jax(name.removeprefix("jit(").removesuffix(")"))
+        worker_reports.send()
+
+
+def _note_disk_hit(event: str, **details: str | int) -> None:
+    state.read_from_disk += state.is_installed and event == disk.AFTER_HIT
+
+
+def _forget_the_parents_counts() -> None:
+    """The report adds up the processes, and would count these twice."""
+    if state.report_folder is not None:
+        state.compiles = state.read_from_disk = 0
+        CACHE.saved.clear()
+        lines.forget()

@@ -6,31 +6,45 @@ import io
 import marshal
 import os
 import pkgutil
+import re
 import runpy
 import sys
 import types
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from safetrain._install.rebinding import install
 from safetrain._install.tracebacks import filtered, is_ours
+from safetrain.errors import InvalidArgumentError
 
 USAGE = """\
-usage: python -m safetrain [--strict] [--report] (script.py | -m module | -c command) [ARGS]
+usage: python -m safetrain [OPTIONS] (script.py | -m module | -c command) [ARGS]
 
 Run a program as python does, with JAX, Optax and NNX compiling each program once.
 
-  --strict  make a tracer that escapes from your code an error, rather than a warning
-  --report  print at exit the compiles that were saved, and your lines that keep compiling
+  --strict     make a tracer that escapes from your code an error, rather than a warning
+  --report     print at exit the compiles that were saved, and your lines that keep compiling
+  --cache      keep programs on disk, so that a later run with other numbers compiles nothing
+  --cache=DIR  the same, in DIR rather than in JAX's own cache directory or ~/.cache/safetrain
 
 Python's own options go first: python -u -m safetrain script.py"""
 
 
 def main(argv: list[str]) -> None:
-    options = {"strict": False, "report": False}  # Each is `--name` here, and `name=` to `install`.
-    while argv and argv[0].startswith("--") and argv[0][2:] in options:
-        options[argv.pop(0)[2:]] = True
+    options: dict[str, Any] = {}  # Each is `--name` here, and `name=` to `install`.
+    while argv and (option := re.fullmatch("--(strict|report|cache)|--cache=(.*)", argv[0])):
+        options[option[1] or "cache"] = True if option[1] else option[2]
+        if argv.pop(0) == "--cache" and argv[1:] and _is_no_program(argv[0]):
+            _refuse(f"error: {argv[0]} is no program. To cache there, write --cache={argv[0]}")
+    if argv[:1] == ["-u"]:  # Submitit adds it to the command that it is given for Python.
+        del argv[0]
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(line_buffering=True)
     kind, target, args = _what_to_run(argv)
-    install(**options)
+    try:
+        install(**options)
+    except InvalidArgumentError as error:
+        _refuse(f"error: {error}")
     # The new `__main__` stays afterwards, for the threads and exit handlers that pickle from it.
     sys.modules["__main__"] = program = types.ModuleType("__main__")
     vars(program).update(__builtins__=builtins, __annotations__={})
@@ -43,6 +57,12 @@ def main(argv: list[str]) -> None:
     except BaseException:
         _hide_our_frames_from_excepthook()
         raise  # Python's own handling gives the exit code, and for Ctrl-C the signal.
+
+
+def _is_no_program(word: str) -> bool:
+    """Whether `word` looks like a directory, existing or not, that Python could not run."""
+    is_runnable = os.path.isfile(word) or os.path.isfile(os.path.join(word, "__main__.py"))
+    return not (is_runnable or word.startswith(("-", "/dev/")) or word.endswith(".py"))
 
 
 def _what_to_run(argv: list[str]) -> tuple[str, str, list[str]]:

@@ -3,17 +3,9 @@
 import linecache
 import sys
 import textwrap
-from typing import TYPE_CHECKING
 
-from safetrain._install import state
-
-if TYPE_CHECKING:
-    from safetrain._compile.report.lines import Record
-
-_OUTSIDE_THE_CACHE = (
-    "JAX compiles it outside safetrain's cache, as it does for `lower`, `pmap`, an un-jitted "
-    "`shard_map`, and a transformation of a jitted function that cannot be shared."
-)
+from safetrain._install import state, worker_reports
+from safetrain._install.findings import Findings, Line
 
 
 def report() -> str:
@@ -21,7 +13,7 @@ def report() -> str:
 
     It tells how many compiles were saved. For each line of yours that keeps compiling, or whose
     function is traced on every call, it tells what changes. Without `install()` it knows only of
-    safetrain's own functions.
+    safetrain's own functions. Under `--report` it covers this process's workers too.
 
     Examples:
         >>> import jax.numpy as jnp, safetrain
@@ -30,43 +22,36 @@ def report() -> str:
         >>> "went from (7,) to (8,)" in " ".join(safetrain.report().split())
         True
     """
-    if "jax" not in sys.modules:  # Importing it now would be slow, and at exit it can fail.
+    workers = worker_reports.of_workers()
+    if "jax" not in sys.modules and not workers:
         return "This process has not imported JAX, so safetrain has nothing to report."
-    from safetrain._compile.cache import CACHE
-    from safetrain._compile.report import lines
-
-    records, saved = lines.records(), CACHE.saved
-    made = state.compiles or sum(each.compiles for each in records)
-    parts = [f"safetrain saved about {saved.total():,} compiles, and {made:,} were made."]
-    parts += [f"  {count:,} saved in {kind}" for kind, count in saved.most_common()]
+    made, saved, compiling, tracing = Findings.total([Findings.of_this_process(), *workers])
+    parts = [f"safetrain saved about {sum(saved.values()):,} compiles, and {made:,} were made."]
+    parts += [f"  {count:,} saved in {kind}" for kind, count in saved.items()]
+    if workers:
+        parts.append(f"That includes {len(workers):,} worker{'s' * (len(workers) > 1)}.")
     if not state.compiles and not state.is_installed:
         parts.append("Without safetrain.install(), only safetrain's own functions are counted.")
-
-    # One entry for each line. We know more of our own programs, and JAX's often follow from them.
-    compiling: dict[tuple[str, int], Record] = {}
-    for each in sorted(records, key=lambda each: (each.site.is_ours, each.compiles), reverse=True):
-        if each.keeps_compiling:
-            compiling.setdefault(each.site[:2], each)
     parts.append(
         "These lines still compile again and again:"
         if compiling
         else "No line compiles again and again."
     )
-    for each in sorted(compiling.values(), key=lambda each: -each.compiles):
-        unknown = lines.NO_CHANGE if each.site.is_ours else _OUTSIDE_THE_CACHE
-        parts += _entry(each, f"{each.compiles:,} compiles", str(each.change or unknown))
-
-    tracing = [each for each in records if each.keeps_tracing and each.site[:2] not in compiling]
+    parts += [_entry(line, "compiles") for line in compiling]
     if tracing:
         parts.append("These lines compile nothing, but are slow, since each call is traced:")
-    for each in sorted(tracing, key=lambda each: -each.traces):
-        parts += _entry(each, f"{each.traces:,} traces", str(each.trace_change or ""))
+    parts += [_entry(line, "traces") for line in tracing]
     return "\n".join(parts)
 
 
-def _entry(record: "Record", count: str, cause: str) -> list[str]:
-    file, line, name, _ = record.site
-    source = linecache.getline(file, line).strip()
-    paragraph = textwrap.wrap(cause, 96, break_long_words=False, break_on_hyphens=False)
-    details = [source, *paragraph] if source else paragraph
-    return [f"  {file}:{line}: {count} of {name}", *(f"    {each}" for each in details)]
+def print_at_exit() -> None:
+    if state.reports:
+        print(report(), file=sys.stderr)
+    worker_reports.close_folder()
+
+
+def _entry(line: Line, what: str) -> str:
+    source = linecache.getline(line.file, line.number).strip()
+    paragraph = textwrap.wrap(line.cause, 96, break_long_words=False, break_on_hyphens=False)
+    heading = f"  {line.file}:{line.number}: {line.times:,} {what} of {line.name}"
+    return "\n    ".join(filter(None, [heading, source, *paragraph]))

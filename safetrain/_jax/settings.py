@@ -10,15 +10,17 @@ import numpy as np
 
 from safetrain._jax import originals
 
-# These settings change what JAX reports. Any other setting may change what it compiles.
+# These settings change what JAX reports or stores. Any other setting may change what it compiles.
 _DIAGNOSTICS = (
     "jax_array_garbage_collection_guard",
     "jax_check_tracer_leaks",
+    "jax_compilation_cache_dir",
     "jax_debug_log_modules",
     "jax_explain_cache_misses",
     "jax_log_",
     "jax_logging_level",
     "jax_no_tracing",
+    "jax_persistent_cache_",
     "jax_traceback_filtering",
     "jax_transfer_guard",
 )

@@ -12,9 +12,9 @@ FLAG = "-m", "safetrain"
 # A process that is started in the background ignores the signal.
 CTRL_C = "from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)"
 DESCRIBE = """\
-import atexit, os, pickle, sys
+import atexit, pickle, sys
 class Local: pass
-print(sys.argv, sys.path, os.environ["PYTHONPATH"], vars(sys.modules["__main__"]) is globals())
+print(sys.argv, sys.path, vars(sys.modules["__main__"]) is globals())
 print(__name__, globals().get("__file__"), __package__, __spec__ and __spec__.name, __doc__)
 print(type(__builtins__), sorted(globals()))
 atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Local()))), sys.argv[0]))
@@ -89,6 +89,14 @@ def test_what_cannot_be_run(folder):
     assert "--report" in python(*FLAG, "--help").stdout
 
 
+def test_the_programs_own_modules_are_not_hidden(folder):
+    names = "bisect", "hashlib", "json", "platform", "random", "shutil", "tempfile"
+    for name in names:
+        (folder / f"{name}.py").write_text("print('my own')")
+    (folder / "script.py").write_text(f"import {', '.join(names)}")
+    assert assert_as_python(folder, "script.py").stdout.count("my own") == len(names)
+
+
 def test_nothing_is_imported_early():
     code = "import sys; print(sorted({'jax', 'numpy', 'optax', 'flax'} & set(sys.modules)))"
     assert python(*FLAG, "--strict", "-c", code).stdout == "[]\n"
@@ -133,9 +141,9 @@ if __name__ == "__main__":
 
 
 @pytest.mark.full
-def test_workers_have_it_too(folder):
+def test_workers_have_it_even_if_they_ignore_the_environment(folder):
     (folder / "workers.py").write_text(WORKERS)
-    done = python(*FLAG, "--strict", "workers.py", cwd=folder)
+    done = python("-E", *FLAG, "--strict", "workers.py", cwd=folder)
     assert done.stdout == "safetrain._install.jitted True 2\n" * 3
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple, cast
 
@@ -179,11 +179,17 @@ _THREAD = _ThisThread()
 _LOCK = threading.RLock()
 _records = Table[Record](_MOST_LINES)
 
+trace_listeners: list[Callable[[], None]] = []
+"""Each is called after `note_trace`. JAX's monitoring has an event for a compile, but none here."""
+
 
 def _here(name: str, is_ours: bool) -> tuple[Record, FrameType]:
     """The record of `name` at the user's line that is running, and the frame which that called."""
     frame, called = users_call()
-    site = Site(frame.f_code.co_filename, frame.f_lineno, name, is_ours)
+    file = frame.f_code.co_filename
+    if file == "<dynamic-code>":  # cloudpickle has sent a function of the script to this worker.
+        file = frame.f_globals.get("__file__", file)
+    site = Site(file, frame.f_lineno, name, is_ours)
     return _records.put(site, _records.get(site) or Record(site)), called
 
 
@@ -237,6 +243,12 @@ def note_trace(name: str, new: Description, usage: Usage, is_jitted: bool) -> No
             record.add_trace(new, usage)
         else:
             record.count_call(usage)
+    for listener in trace_listeners:
+        listener()
+
+
+def forget() -> None:
+    _records.clear()
 
 
 def records() -> list[Record]:
