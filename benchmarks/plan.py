@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks import results as store
 from benchmarks import summary
+from benchmarks.cases import EARLY
 from benchmarks.process import Job
 from benchmarks.results import Results
 from benchmarks.spec import PEAK_METRICS
@@ -20,6 +21,12 @@ _MOST_REPEATS, _MOST_QUICK_REPEATS = 12, 5
 def is_headline(results: Results, job: Job) -> bool:
     headline = results["cases"][job["case"]]["headline"]
     return headline is not None and headline["setting"] == job["setting"]
+
+
+def is_early(results: Results, job: Job) -> bool:
+    """Whether it runs before the headline's repeats, which can fill all of a short budget."""
+    first_setting = results["cases"][job["case"]]["settings"][0]
+    return job["case"] in EARLY and job["setting"] == first_setting and not job["repeat"]
 
 
 def heats(results: Results, names: list[str], other: str, repeats: int | None) -> list[Heat]:

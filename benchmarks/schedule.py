@@ -66,6 +66,9 @@ class Schedule:
             rest = []
         self._total = sum(map(len, first + rest))
         self._run_all([heat for heat in first if not heat[0]["repeat"]])
+        early = [heat for heat in rest if plan.is_early(self._results, heat[0])]
+        rest = [heat for heat in rest if heat not in early]
+        self._run_all(early)
         repeats = itertools.chain((heat for heat in first if heat[0]["repeat"]), self._further())
         share = max(_HEADLINE_SECONDS, (self._deadline - options.started) / 3)
         while time.monotonic() < options.started + share and (heat := next(repeats, None)):

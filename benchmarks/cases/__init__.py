@@ -10,12 +10,14 @@ NAMES = [
     "jitted_step",
     "fit_small",
     "fit_large",
+    "sweep_processes",
     "fit_lora",
     "optimizer_step",
     "nnx_large",
     "glow",
     "dispatch",
     "shared_step",
+    "always_step",
     "shared_forms",
     "flag_overhead",
     "wrappers",
@@ -25,6 +27,8 @@ NAMES = [
     "flag_start",
     "flag_operations",
     "sweep",
+    "sweep_shapes",
+    "sweep_workers",
     "nnx_sweep",
     "nnx_rnn",
     "rnn",
@@ -40,3 +44,6 @@ NAMES = [
     "glow_depth",
     "fit_distinct",
 ]
+
+EARLY = ("sweep_processes",)
+"""Cases outside the summary whose first setting even a short run must measure."""

@@ -15,13 +15,14 @@ from safetrain._jax.traces import is_staging
 FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
 # These start Python, or rebind `jax.jit` themselves.
 NO_JIT_OF_THEIR_OWN = "import_time", "flag_start", "flag_overhead", "flag_operations", "unchanged"
+NO_JIT_OF_THEIR_OWN += "sweep_processes", "sweep_workers"
 VARIANTS = {"well", "safetrain", "safetrain_well", "safetrain_remat"}
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in NO_JIT_OF_THEIR_OWN])
 def test_lowers_for_cuda(name, monkeypatch):
-    real_jit, modules = jax.jit, []
+    real_jit, modules, options = jax.jit, [], safetrain.configure_cache()
 
     class Exporting:
         def __init__(self, fn, **options):
@@ -62,5 +63,6 @@ def test_lowers_for_cuda(name, monkeypatch):
                 assert unjitted or ("cuda",) in modules, (setting, variant)
     finally:
         monkeypatch.undo()
+        safetrain.configure_cache(**options)
         importlib.reload(module)
         safetrain.clear_cache()

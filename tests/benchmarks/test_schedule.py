@@ -90,6 +90,15 @@ def test_the_headlines_repeats_leave_time_for_the_other_cases(go, monkeypatch):
     assert [repeat for _, _, repeat, _ in outline(heats)[:9]] == [0, 1, 0, 0, 0, 0, 0, 0, 2]
 
 
+def test_the_sweep_over_processes_runs_before_the_headlines_repeats(go):
+    heats = go(fresh({**CASES, "sweep_processes": Case("", VARIANTS, settings=("a", "b"))}))[1]
+    assert outline(heats)[:3] == [
+        ("main", "b", 0, 3),
+        ("sweep_processes", "a", 0, 3),
+        ("main", "b", 1, 3),
+    ]
+
+
 def test_cases_about_counts_run_side_by_side(go):
     pair, results = threading.Barrier(2, timeout=60), fresh({"counted": CASES["counted"]})
     go(results, lambda job: {"place": pair.wait()})  # Only two that run at once get past this.
