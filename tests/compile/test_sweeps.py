@@ -71,11 +71,68 @@ def test_always_keeps_a_slower_use_literal_unless_it_is_tiny(always, use):
         lambda x: jnp.digitize(x, jnp.linspace(-20, 20, 41)),
         lambda x: (jnp.linspace(-10, 10, 51) >= x[:, None]).sum(1),
         lambda x: jnp.histogram(x / 10, 14, range=(-0.7, 0.7))[0],
+        lambda x: jnp.histogram((jnp.tile(x, 9) / 255 - 0.485) / 0.07, 20)[0],
+        lambda x: jnp.argmin(abs(x[:, None] / 100 - jnp.linspace(-0.1, 0.1, 11)), 1),
+        lambda x: x[-1] * jnp.sign(jnp.arange(11) / 10 - 0.5),
+        lambda x: jnp.count_nonzero(x[-1] * (1 - jnp.arange(11) / 10)),
     ],
 )
 def test_values_on_the_edge_of_a_bin_stay_in_jaxs_bin(always, binning):
     x = np.arange(-20, 21, dtype="f")
     np.testing.assert_array_equal(safetrain.jit(binning)(x), jax.jit(binning)(x))
+
+
+def scan_over(rates, w):
+    return jax.lax.scan(lambda w, rate: (w - rate * w, None), w, rates)[0]
+
+
+@pytest.mark.parametrize("mode", [True, "always"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda n: optax.polynomial_schedule(0.01, 0, 0.9, n)(jnp.arange(n + 1)),
+        lambda n: jnp.sqrt(1 - jnp.arange(1, n + 1) * (1 / n)),
+        lambda n: jnp.sign(jnp.cumsum(jnp.ones(n)) / n - 0.5) / 4,
+        lambda n: jnp.arccos(2 * jnp.arange(n + 1) / n - 1) / 4,
+    ],
+)
+def test_a_grid_ends_where_jaxs_does(mode, table):
+    safetrain.configure_cache(share_numbers=mode)
+    for n in (20, 10, 30):
+        train = lambda w: scan_over(table(n), w)
+        expected = jax.jit(train)(1.0)
+        assert np.isfinite(expected)
+        assert_same(safetrain.jit(train)(1.0), expected)
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        lambda rate: lambda x: scan_over(rate * 0.9 ** jnp.arange(10), x),
+        lambda rate: lambda x: jax.nn.softmax(jnp.where(x > 0, x / rate, -1e9)),
+        lambda rate: lambda x: x * rate + rate * jnp.eye(len(x)),
+    ],
+)
+def test_a_rate_is_shared_beside_a_grid_or_a_mask(always, trial):
+    safetrain.jit(trial(0.03))(X)
+    with no_compiles():
+        result = safetrain.jit(trial(0.07))(X)
+    assert_same(result, jax.jit(trial(0.07))(X))
+
+
+@pytest.mark.parametrize(
+    "logits",
+    [
+        lambda x, mask: jnp.where(mask, x, -1e9) / 0.07,
+        lambda x, mask: -jnp.where(mask, x * x, 1e9) / 0.03,
+    ],
+)
+def test_a_row_that_is_masked_and_then_scaled_stays_finite(always, logits):
+    x, mask = np.random.default_rng(0).normal(size=(8, 8)).astype("f"), np.tri(8, k=-1, dtype=bool)
+    loss = lambda x, mask: jax.nn.logsumexp(logits(x, mask), 1)
+    expected = jax.jit(loss)(x, mask)
+    assert np.isfinite(expected).all()
+    assert_same(safetrain.jit(loss)(x, mask), expected)
 
 
 def test_a_change_of_mode_forgets_the_other_modes_programs():

@@ -6,8 +6,11 @@ constant and cannot around an argument, so a number stays a literal when:
 1. It is, or XLA would fold it into, a value that XLA simplifies: 0, 1, -1, an infinity, a NaN, or
    an exponent such as 2.
 2. XLA may merge it with the constant applied just before, where that changes more than last bits.
-3. Its last bits may differ by the time that a result is rounded to a whole number, that two
-   constants cancel, or that a grid such as `linspace`'s is compared with the values on it.
+3. Its last bits may differ by the time that a result is rounded to a whole number or put in a bin,
+   or that two constants cancel.
+4. It goes into a grid such as `linspace`'s, or is applied to a mask's large fill. The compiler may
+   work those out ahead, and programs count on the result: that a grid ends at 0, or that a masked
+   row equals its maximum. With an argument, a fused multiply-add leaves a remainder there.
 
 A division, and a comparison of constants, are edited to do what they do with a literal. A use that
 is merely slower with an argument is priced, so that the cache can weigh it against a compile.
@@ -16,7 +19,7 @@ is merely slower with an argument is priced, so that the cache can weigh it agai
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -25,10 +28,11 @@ from jax.extend.core import JaxprEqn
 
 from safetrain._jax.edits import Edit, is_division
 from safetrain._jax.folding import COMPARISONS, ELEMENTWISE, Scalar, fold, is_float
-from safetrain._jax.jaxprs import array_type
+from safetrain._jax.jaxprs import Atom, array_type
 
 _SIMPLIFIED_EXPONENTS = 0.5, 2, 3
-_ROUNDINGS = frozenset({"floor", "ceil", "round", "rem"})
+# The last two are the comparisons by which `searchsorted` finds a bin.
+_ROUNDINGS = frozenset({"floor", "ceil", "round", "rem", "le_to", "lt_to"})
 # Primitives that change no element: those that rearrange one array, and those that combine several.
 _MOVES = frozenset(
     {"broadcast_in_dim", "copy", "name", "pvary", "reshape", "slice", "squeeze", "stop_gradient"}
@@ -46,8 +50,12 @@ _EXACT = frozenset(
     {"abs", "clamp", "convert_element_type", "max", "min", "neg", "pad", *_JOINS}
     | {"add", "add_any", "sub", "mul", "div", "rem"}
 )
-_LOOKUPS = frozenset({"convert_element_type", "dynamic_slice", "gather", "pad", "sort", *_JOINS})
-_ALL_COMPARISONS = frozenset({*COMPARISONS, "eq_to", "le_to", "lt_to"})
+_LOOKUPS = frozenset({"dynamic_slice", "gather"})
+# Primitives that leave no rounding error for a later operation to fuse with.
+_ERRORLESS = frozenset(
+    {"ceil", "convert_element_type", "floor", "neg", "round", *_MOVES, *_LOOKUPS}
+)
+_FILLING = frozenset({"clamp", "max", "min", "pad", *_JOINS})
 # XLA chooses the order of a contraction's sums, so no program can count on its last bits.
 _CONTRACTIONS = frozenset({"dot_general", "conv_general_dilated"})
 # For each use that is slower with an argument, the first operand that matters.
@@ -77,8 +85,9 @@ class ValueInfo(NamedTuple):
         table: The elements, in any order, of a constant that is made from a small captured array.
         in_doubt: The numbers in a value that only some versions of XLA see to be a constant.
         is_fixed: The value depends on no argument, even if XLA leaves it to be computed.
-        is_grid: It is fixed, and computed from an `iota`.
-        in_grid: The `inexact` numbers of such a grid, if the value is made of its elements.
+        is_grid: It is fixed, and computed from the values of an `iota` or a `cumsum`.
+        in_grid: The numbers that have so far only scaled such a grid, or changed it as integers.
+        fill: If some elements are a large constant, as a mask leaves them, that constant's numbers.
     """
 
     is_constant: bool = False
@@ -92,6 +101,7 @@ class ValueInfo(NamedTuple):
     is_fixed: bool = False
     is_grid: bool = False
     in_grid: NumberSet = 0
+    fill: NumberSet | None = None
 
     @property
     def elements(self) -> np.ndarray | None:
@@ -120,18 +130,65 @@ def judge(eqn: JaxprEqn, operands: Sequence[ValueInfo]) -> Verdict:
     name = eqn.primitive.name
     if name == "iota":
         return Verdict(ValueInfo(is_fixed=True, is_grid=True))
+    if name == "cumsum" and _are_fixed(operands):  # The other way to make a grid.
+        operands = [operands[0]._replace(is_grid=True)]
     verdict = _judge_arithmetic(eqn, operands)
-    if not any(x.is_constant or x.is_fixed or x.in_grid for x in operands):
+    if not eqn.outvars or name.startswith("random_"):
         return verdict
-    result, in_grid = verdict.result, union(x.in_grid for x in operands)
-    if all(x.is_constant or x.is_fixed for x in operands) and not name.startswith("random_"):
-        is_grid = any(x.is_grid for x in operands)
-        result = result._replace(is_fixed=True, is_grid=is_grid, in_grid=is_grid * result.inexact)
-    elif name in _LOOKUPS:
-        result = result._replace(in_grid=in_grid)
-    # Case 3: data often lies exactly on the edge of a bin.
-    literal = verdict.literal | (in_grid if name in _ALL_COMPARISONS else 0)
-    return Verdict(result, literal, verdict.slower, verdict.edit)
+    if any(x.is_grid or x.in_grid for x in operands):
+        verdict = _judge_grid(eqn, operands, verdict)
+    elif operands and _are_fixed(operands):
+        verdict = verdict._replace(result=verdict.result._replace(is_fixed=True))
+    if name in _FILLING or any(x.fill is not None for x in operands):
+        verdict = _judge_fill(eqn, operands, verdict)
+    return verdict
+
+
+def _are_fixed(operands: Sequence[ValueInfo]) -> bool:
+    return all(x.is_constant or x.is_fixed for x in operands)
+
+
+def _judge_grid(eqn: JaxprEqn, operands: Sequence[ValueInfo], verdict: Verdict) -> Verdict:
+    """Case 4, for a grid. A rate may still scale one, as long as that only multiplies the data."""
+    name, is_fixed = eqn.primitive.name, _are_fixed(operands)
+    sources = operands[:1] if name in _LOOKUPS else operands
+    is_grid = is_fixed and any(x.is_grid for x in sources)
+    is_grid &= _dtype(eqn.outvars[0]) != np.bool_ and name not in _CONTRACTIONS
+    pairs = zip(sources, eqn.invars, strict=False)
+    numbers = union(x.in_grid for x, atom in pairs if is_grid or is_float(_dtype(atom)))
+    if is_grid:
+        numbers |= union(x.numbers | x.inexact for x in sources)
+    is_product = _FAMILIES.get(name) == "product" or name in _CONTRACTIONS
+    is_exact = name in _ERRORLESS or (is_grid and not is_float(_dtype(eqn.outvars[0])))
+    in_grid = numbers if is_exact or (is_product and is_grid) else 0
+    result = verdict.result._replace(is_fixed=is_fixed, is_grid=is_grid, in_grid=in_grid)
+    literal = 0 if is_exact or is_product else numbers
+    return verdict._replace(result=result, literal=verdict.literal | literal)
+
+
+def _judge_fill(eqn: JaxprEqn, operands: Sequence[ValueInfo], verdict: Verdict) -> Verdict:
+    """Case 4, for a fill, which the compiler follows until it is combined with other data."""
+    name, aval = eqn.primitive.name, eqn.outvars[0].aval
+    fills, literal = [x.fill for x in operands if x.fill is not None], 0
+    if not (getattr(aval, "shape", ()) and is_float(_dtype(eqn.outvars[0]))):
+        fills = []
+    elif name in _FILLING:
+        fills += [x.numbers for x in operands if _is_large(x)]
+    elif name not in _ERRORLESS:
+        if name in ELEMENTWISE and all(x.is_constant or x.fill is not None for x in operands):
+            literal = union(fills) | union(x.numbers for x in operands if x.is_constant)
+        else:
+            fills = []
+    result = verdict.result._replace(fill=union(fills) if fills else None)
+    return verdict._replace(result=result, literal=verdict.literal | literal)
+
+
+def _is_large(value: ValueInfo) -> bool:
+    return value.scalar is not None and _LEEWAY < abs(value.scalar.item()) < math.inf
+
+
+def _dtype(atom: Atom) -> Hashable:
+    return getattr(atom.aval, "dtype", None)
 
 
 def _judge_arithmetic(eqn: JaxprEqn, operands: Sequence[ValueInfo]) -> Verdict:
@@ -157,7 +214,7 @@ def _judge_arithmetic(eqn: JaxprEqn, operands: Sequence[ValueInfo]) -> Verdict:
     if name in ("eq", "ne"):  # XLA can decide no equality with an unknown value.
         return Verdict(UNKNOWN)
 
-    gives_floats = is_float(getattr(eqn.outvars[0].aval, "dtype", None))
+    gives_floats = is_float(_dtype(eqn.outvars[0]))
     result = _result(eqn, operands, is_constant, gives_floats)._replace(scalar=scalar)
     in_doubt = union(x.in_doubt for x in operands)
     if result.is_constant:
@@ -307,7 +364,7 @@ def _apply_constant(
 def _may_be_factored(eqn: JaxprEqn, left: ValueInfo, right: ValueInfo) -> bool:
     """XLA makes `(a + b) * 8` of `a * 8 + b * 8`, whose terms may overflow in float16."""
     is_alike = left.family == right.family == "product" and left.applied == right.applied
-    is_half = getattr(eqn.outvars[0].aval, "dtype", None) == np.float16
+    is_half = _dtype(eqn.outvars[0]) == np.float16
     return is_alike and is_half and left.applied is not None and _is_power_of_two(left.applied)
 
 
