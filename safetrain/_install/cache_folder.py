@@ -54,16 +54,18 @@ class CacheFolder:
             entry.unlink()
         return False
 
+    def discard(self, key: str) -> None:
+        self._files(key)[0].unlink(missing_ok=True)
+
     def expect(self, key: str, contents: bytes) -> None:
         """Make room for the entry that JAX is about to write, and note its digest."""
-        entry, digests = self._files(key)
-        entry.unlink(missing_ok=True)  # JAX could not load it, or another process has just won.
+        self.discard(key)  # JAX could not load it, or another process has just won.
         self._part_filled += max(len(contents) / self._max_bytes, 2 / _MAX_FILES)
         if self._part_filled >= 1 / _TRIM_EVERY:
             self._part_filled = 0
             self._trim(len(contents))
         # Processes that compile at the same time each add theirs, and any one's entry may stay.
-        with digests.open("ab") as file:
+        with self._files(key)[1].open("ab") as file:
             file.write(hashlib.sha256(contents).digest())
 
     def _files(self, key: str) -> tuple[Path, Path]:

@@ -105,11 +105,14 @@ class DiskCache:
                 self._users_directory = _setting(_DIRECTORY)
                 self._choose_folder()
             folder = self._folder
+        must_compile = disk.program_may_be_serialized_on_cpu()
         if folder is not None:
             folder.prepare()
-            if folder.has_whole_entry(disk.key_being_read()):
+            if must_compile:
+                folder.discard(disk.key_being_read())
+            elif folder.has_whole_entry(disk.key_being_read()):
                 return
-        if self._directory and not self._may_store():
+        if self._directory and (must_compile or not self._may_store()):
             self._thread.compile.enter_context(disk.storing_nothing())
 
     def _may_store(self) -> bool:

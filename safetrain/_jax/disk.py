@@ -47,6 +47,13 @@ def program_spans_cpu_processes() -> bool:
     return is_multi_process and _local(_READER, "backend").platform == "cpu"
 
 
+def program_may_be_serialized_on_cpu() -> bool:
+    """If so it must be compiled: one that was loaded serializes without its kernels, silently."""
+    running = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_ahead_of_time = jax.stages.Lowered.compile.__code__ in running
+    return is_ahead_of_time and _local(_READER, "backend").platform == "cpu"
+
+
 def storing_nothing() -> contextlib.AbstractContextManager[object]:
     """In this thread, no compile takes long enough to be stored."""
     with assuming("a setting can be changed for one thread"):

@@ -299,6 +299,28 @@ def test_the_probe_finds_what_plain_jax_stores(tmp_path):
     assert is_on_disk(data, tmp_path)
 
 
+SERIALIZE = """
+import jax, jax.numpy as jnp, numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+x = np.arange(8, dtype="f")
+forms = [lambda x: jnp.tanh(x) * 0.3, lambda x: jnp.tanh(x) * x]
+for is_called_first in (False, True):
+    for form in forms:
+        f = jax.jit(lambda x: form(x[::-1]) if is_called_first else form(x))
+        if is_called_first:
+            f(x)
+        print(np.asarray(deserialize_and_load(*serialize(f.lower(x).compile()))(x)).round(4))
+"""
+
+
+@pytest.mark.full
+def test_an_executable_serializes_whole_when_the_cache_is_warm(tmp_path):
+    expected = python("-c", SERIALIZE).stdout
+    for _ in range(2):
+        assert python("-m", "safetrain", f"--cache={tmp_path}", "-c", SERIALIZE).stdout == expected
+    assert expected.count("[") == 4 and entries(tmp_path)
+
+
 TRIAL = """
 import resource, sys, jax, jaxlib.version, numpy as np
 from safetrain._install import state
