@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import portpicker
 import pytest
+from jax.experimental.layout import Layout, with_layout_constraint
 
 import safetrain
 from safetrain._compile import matching
@@ -133,6 +134,11 @@ def test_a_row_that_is_masked_and_then_scaled_stays_finite(always, logits):
     expected = jax.jit(loss)(x, mask)
     assert np.isfinite(expected).all()
     assert_same(safetrain.jit(loss)(x, mask), expected)
+
+
+def test_a_result_has_the_layout_that_the_function_asks_for(always):
+    f, x = lambda x: with_layout_constraint(x * 0.3, Layout((1, 0))), jnp.ones((4, 8))
+    assert safetrain.jit(f)(x).format == jax.jit(f)(x).format != x.format
 
 
 def test_a_change_of_mode_forgets_the_other_modes_programs():

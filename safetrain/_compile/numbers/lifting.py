@@ -68,6 +68,7 @@ class Lifted:
             scalars = list(map(read, self._slots))
             for i, (array, aval) in self._embedded.items():
                 inputs[i] = jaxprs.with_weak_type(array) if aval.weak_type else jnp.asarray(array)
+        # One call equation would be quicker to trace, but JAX then misses a result's layout.
         results = list(jax.core.eval_jaxpr(self._jaxpr, (), *scalars, *inputs))
         return [*results, jax.lax.bitwise_not(ours[-1])] if self.has_callbacks else results
 
