@@ -124,6 +124,8 @@ def test_the_peak_without_the_kernels_mark(status, is_a_record, tmp_path, monkey
     if status:
         (tmp_path / "status").write_text(status)
     monkeypatch.setattr(host_memory, "_SELF", tmp_path if status else tmp_path / "none")
+    gc.collect()
+    host_memory.trim()  # Or the block could fit in what earlier tests have left resident.
     now = psutil.Process().memory_info().rss
     assert now <= host_memory._lifetime_peak() + MIB  # In bytes, where Linux gives KiB.
     lifetime = iter([now + GIB, now + (2 if is_a_record else 1) * GIB])
