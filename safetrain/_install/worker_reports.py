@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import threading
 import time
@@ -18,6 +19,9 @@ from safetrain._install import state
 from safetrain._install.findings import Findings
 
 _REFRESH_SECONDS = 1
+# In the background, so that the script has no child of ours to wait for.
+_REMOVE_AT_END_OF_INPUT = 'exec 3<&0; (read line <&3; rm -rf -- "$0") &'
+_pipes = contextlib.ExitStack()
 
 
 def open_folder() -> None:
@@ -25,12 +29,29 @@ def open_folder() -> None:
     if state.report_folder is None:
         with contextlib.suppress(OSError):  # On a full disk, this process alone is reported.
             state.report_folder, state.collector = tempfile.mkdtemp("", "safetrain-"), os.getpid()
+            _remove_when_this_process_ends(state.report_folder)
+
+
+def _remove_when_this_process_ends(folder: str) -> None:
+    """A signal skips `atexit`, and the handlers are the script's. So a shell waits on a pipe."""
+    theirs, ours = os.pipe()
+    _pipes.callback(os.close, ours)
+    with open(theirs, "rb") as pipe:
+        subprocess.call(
+            ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, folder],
+            stdin=pipe,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
 
 def close_folder() -> None:
     if state.report_folder is not None and state.collector == os.getpid():
         shutil.rmtree(state.report_folder, ignore_errors=True)
         state.report_folder = None
+        with contextlib.suppress(OSError):  # The script may have closed every descriptor.
+            _pipes.close()
 
 
 def of_workers() -> list[Findings]:
