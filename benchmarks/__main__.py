@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import FrameType
 
 from benchmarks import results as store
 from benchmarks.cases import NAMES
@@ -21,7 +22,7 @@ def _positive(text: str) -> float:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("benchmarks", description="Compare safetrain with upstream.")
     add = parser.add_argument
-    add("--quick", action="store_true", help="six cases at small sizes, in under 3 minutes")
+    add("--quick", action="store_true", help="the README's main rows, within 2 minutes")
     add("--list", action="store_true", help="list the cases")
     add("--case", action="append", choices=NAMES, metavar="NAME", help="run this case; repeatable")
     add("--device", choices=["cpu", "gpu"], help="default: a GPU if JAX has one")
@@ -91,9 +92,18 @@ def main(options: argparse.Namespace) -> int:
     return 130 if interrupted else int(bool(problems))
 
 
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """End as on Ctrl-C. A closing terminal hangs up twice, which must not cut that short."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # ASCII has no µ.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     try:
         sys.exit(main(parse()))
     except (UsageError, OSError) as error:

@@ -1,4 +1,8 @@
+import os
+import pty
 import signal
+import subprocess
+import sys
 import time
 
 import jax
@@ -44,6 +48,54 @@ def test_interrupt_resume_report_and_compare(tmp_path):
     assert (tmp_path / "again" / "report.md").read_text() == report
     compared = python("-m", "benchmarks", "--compare", tmp_path, tmp_path, **ASCII).stdout
     assert compared.count("inconclusive: 1x") == 3
+
+
+ENTRY_POINTS = {
+    "module": ("-m", "benchmarks"),
+    "script": ("-c", "from safetrain._bench import main; main()"),
+}
+
+
+def start_on_a_terminal(folder, *command):
+    """The suite, the terminal's other end and the suite's workers, once a heat is under way."""
+    (temporary := folder / "temporary").mkdir()
+    terminal, its_end = pty.openpty()
+    parent = subprocess.Popen(
+        [*command, *CASE[:3], "--device", "cpu", "--out", folder / "out"],
+        cwd=ROOT,
+        env={**os.environ, "TMPDIR": str(temporary)},
+        stdin=subprocess.DEVNULL,
+        stdout=its_end if command[0] != "nohup" else subprocess.DEVNULL,
+        stderr=its_end,
+    )
+    os.close(its_end)
+    while len(workers := psutil.Process(parent.pid).children()) < 3:
+        assert parent.poll() is None, "it ended before the hang-up"
+        time.sleep(0.02)
+    assert len(os.listdir(temporary)) == 3
+    return parent, terminal, workers
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_a_hang_up_leaves_no_folder_and_no_worker(entry, tmp_path):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
+    parent, terminal, workers = start_on_a_terminal(tmp_path, sys.executable, *ENTRY_POINTS[entry])
+    os.close(terminal)  # Printing fails from here on.
+    for _ in range(2):  # From the shell, and from the kernel.
+        parent.send_signal(signal.SIGHUP)
+        time.sleep(0.01)
+    assert parent.wait(60) > 0
+    assert (os.listdir(tmp_path / "temporary"), [w for w in workers if w.is_running()]) == ([], [])
+
+
+@pytest.mark.full
+def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
+    parent, terminal, _ = start_on_a_terminal(tmp_path, "nohup", sys.executable, "-m", "benchmarks")
+    os.close(terminal)
+    parent.send_signal(signal.SIGHUP)
+    assert (parent.wait(300), os.listdir(tmp_path / "temporary")) == (0, [])
+    assert [run["status"] for run in store.load(tmp_path / "out")["runs"]] == ["ok"] * 3
 
 
 @pytest.mark.full
