@@ -15,7 +15,7 @@ Heat = list[Job]
 UPSTREAM = "common", "well"
 """What also runs under `--upstream-python`."""
 
-_MOST_REPEATS, _MOST_QUICK_REPEATS = 12, 5
+_MOST_REPEATS = 12
 
 
 def is_headline(results: Results, job: Job) -> bool:
@@ -54,7 +54,7 @@ def heats(results: Results, names: list[str], other: str, repeats: int | None) -
 
 def further_heats(results: Results, names: list[str]) -> Iterator[Heat]:
     """More repeats of the headline's open comparisons. Each is chosen after the last has run."""
-    for repeat in range(1, _MOST_QUICK_REPEATS if results["quick"] else _MOST_REPEATS):
+    for repeat in range(1, _MOST_REPEATS):
         for name in names:
             if (headline := results["cases"][name]["headline"]) is None:
                 continue

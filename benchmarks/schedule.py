@@ -15,15 +15,15 @@ from typing import Any
 import psutil
 from rich.console import Console
 
-from benchmarks import plan
+from benchmarks import plan, summary
 from benchmarks import results as store
 from benchmarks.plan import Heat
 from benchmarks.process import Limits, run_heat
 from benchmarks.runner import Setup
 from benchmarks.spec import GIB
 
-# After this long, `--quick` starts no further repeat.
-_QUICK_SECONDS = 150
+# `--quick` promises 2 minutes on the CPU. What this leaves is for writing the report.
+_QUICK_SECONDS = 110
 # After this long, or a third of a longer budget, the headline's repeats wait for the other cases.
 _HEADLINE_SECONDS = 480
 
@@ -46,8 +46,11 @@ class Schedule:
     def __init__(self, setup: Setup, options: argparse.Namespace, console: Console) -> None:
         self._setup, self._options, self._console = setup, options, console
         self._results, self._env = setup.results, setup.results["environment"]
-        usual = math.inf if self._env["platform"] == "cpu" else 4.5 if options.quick else 29
-        self._deadline = options.started + 60 * (options.minutes or usual)
+        self._readme_only = options.quick and not options.case
+        usual = _QUICK_SECONDS if self._readme_only and not options.repeats else math.inf
+        if self._env["platform"] != "cpu":
+            usual = 60 * (4.5 if options.quick else 29)
+        self._deadline = options.started + (60 * options.minutes if options.minutes else usual)
         self._stop = threading.Event()
         self._spare = psutil.virtual_memory().available * 0.75
         self._room = 1 if setup.exclusive else options.jobs or room_for(self._env)
@@ -60,10 +63,10 @@ class Schedule:
         setup, options = self._setup, self._options
         planned = plan.heats(self._results, setup.names, setup.other, options.repeats)
         due = [[job for job in heat if self._status(job) != "ok"] for heat in planned]
+        if self._readme_only:
+            due = [[job for job in heat if job["variant"] in summary.LEAST_CHANGE] for heat in due]
         first = [heat for heat in due if heat and plan.is_headline(self._results, heat[0])]
-        rest = [heat for heat in due if heat and heat not in first]
-        if options.quick and not options.case:
-            rest = []
+        rest = [] if self._readme_only else [heat for heat in due if heat and heat not in first]
         self._total = sum(map(len, first + rest))
         self._run_all([heat for heat in first if not heat[0]["repeat"]])
         early = [heat for heat in rest if plan.is_early(self._results, heat[0])]
@@ -81,10 +84,10 @@ class Schedule:
         return self._total - self._finished
 
     def _further(self) -> Iterator[Heat]:
-        options = self._options
-        end = min(self._deadline, options.started + _QUICK_SECONDS if options.quick else math.inf)
-        for heat in () if options.repeats else plan.further_heats(self._results, self._setup.names):
-            if time.monotonic() > end:
+        if self._options.repeats or self._options.quick:
+            return
+        for heat in plan.further_heats(self._results, self._setup.names):
+            if time.monotonic() > self._deadline:
                 return
             self._total += len(heat)
             yield heat

@@ -99,6 +99,27 @@ def test_the_sweep_over_processes_runs_before_the_headlines_repeats(go):
     ]
 
 
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [(None, [("main", "b", 2)]), (["main"], [("main", "b", 3), ("main", "a", 3)])],
+)
+def test_quick_runs_the_readmes_two_variants_once_unless_a_case_is_named(case, sizes, go):
+    results = {**fresh({"main": CASES["main"]}, platform="cpu"), "quick": True}
+    close = lambda job: {"samples": [{"step": i, "seconds": 1} for i in range(2)]}
+    left, heats = go(results, close, quick=True, case=case, repeats=None, jobs=None)
+    assert (left, [(name, setting, n) for name, setting, _, n in outline(heats)]) == (0, sizes)
+    assert {"common", "safetrain"} <= {job["variant"] for job in heats[0]}
+
+
+def test_quick_starts_nothing_after_its_deadline(go, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    results = {**fresh(dict.fromkeys("abc", CASES["main"]), platform="cpu"), "quick": True}
+    slow = lambda job: clock.__setitem__(0, clock[0] + 30) or {}
+    left, heats = go(results, slow, quick=True, repeats=None, jobs=None)
+    assert (left, len(heats)) == (2, 2)
+
+
 def test_cases_about_counts_run_side_by_side(go):
     pair, results = threading.Barrier(2, timeout=60), fresh({"counted": CASES["counted"]})
     go(results, lambda job: {"place": pair.wait()})  # Only two that run at once get past this.
