@@ -5,6 +5,7 @@ name below. Each folder under docs/results is one run, and a GPU's come first.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import metrics, plots, report, summary, targets
@@ -40,10 +41,21 @@ def opening(saved: Saved) -> list[str]:
     return [f"![Memory over training steps, before and after](docs/results/{folder}/opening.png)"]
 
 
+def gains(saved: Saved) -> list[str]:
+    """The README's table."""
+    return _headline(saved, summary.against_common)
+
+
 def summaries(saved: Saved) -> list[str]:
+    """The comparison with hand-tuned upstream code."""
+    return _headline(saved, summary.against_expert)
+
+
+def _headline(saved: Saved, table: Callable[[list[summary.Line]], report.Grid]) -> list[str]:
     parts = []
-    for results in filter(summary.lines, saved.values()):
-        parts += [report.summary_markdown(results), report.heading(results)]
+    for results in saved.values():
+        if lines := summary.lines(results):
+            parts += [report.markdown(table(lines)), report.heading(results)]
     return parts + ["**GPU figures have not been measured.**"] * (
         not any(map(_is_gpu, saved.values()))
     )
@@ -72,7 +84,7 @@ def outcomes(saved: Saved) -> list[str]:
     return [part for x in saved.values() for part in (_device(x), report.markdown(targets.grid(x)))]
 
 
-_FILLERS = {fill.__name__: fill for fill in (opening, summaries, tables, outcomes)}
+_FILLERS = {fill.__name__: fill for fill in (opening, gains, summaries, tables, outcomes)}
 
 
 def filled(text: str) -> str:

@@ -68,6 +68,15 @@ def _kept(run: Run) -> float | None:
     return (last["bytes"] - first["bytes"]) / (last["step"] - first["step"])
 
 
+def _kept_in_all(run: Run) -> float | None:
+    """The same for all the steps that it was measured over."""
+    if (each := _kept(run)) is None:
+        return None
+    if "settled_last" not in run:
+        return each * (run["samples"][-1]["step"] - run["samples"][0]["step"])
+    return run["settled_last"]["bytes"] - run["settled_first"]["bytes"]
+
+
 def _all_compiles(run: Run) -> float | None:
     highest = _highest("compiles")(run)
     return None if highest is None else highest - run["baseline"]["compiles"]
@@ -106,6 +115,7 @@ METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "all_compiles": ("Compiles in all", _all_compiles, number),
     "rss_slope": ("RSS / {unit}", _slope("rss"), size),
     "kept": ("Memory kept / {unit}", _kept, size),
+    "kept_in_all": ("Memory kept", _kept_in_all, size),
     "rss_growth": ("RSS growth", _growth("rss"), size),
     "live_slope": ("Live arrays / {unit}", _slope("live"), size),
     "live_growth": ("Live arrays' growth", _growth("live"), size),
@@ -113,7 +123,7 @@ METRICS: dict[str, tuple[str, Callable[[Run], Any], Callable[[float], str]]] = {
     "device_slope": ("GPU / {unit}", _slope("device"), size),
     "nvml": ("Whole card (NVML)", _highest("nvml"), size),
 }
-_OF_MEMORY = PEAK_METRICS | {"kept", "rss_slope", "rss_growth"}
+_OF_MEMORY = PEAK_METRICS | {"kept", "kept_in_all", "rss_slope", "rss_growth"}
 
 
 def metric(name: str) -> tuple[str, Callable[[Run], Any], Callable[[float], str]]:

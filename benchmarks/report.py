@@ -11,6 +11,11 @@ from benchmarks.results import Results
 
 Grid = list[list[str]]
 WIDTH = 100
+_ABOUT_QUICK = (
+    "Upstream is written the common way here, and safetrain changes one import, call or flag. "
+    "For the comparison with hand-tuned upstream code, read docs/comparison.md or run without "
+    "--quick."
+)
 
 
 def heading(results: Results) -> str:
@@ -39,10 +44,13 @@ def case_table(results: Results, name: str) -> Grid:
         drop_in = metrics.find(ours[row.setting], row.setting, "safetrain")
         fastest = compare.best(ours[row.setting])
         is_compared = "time" in columns and row not in wrong and not row.is_ours
-        verdicts = [
-            compare.verdict(compare.ratio(row, other)) if other and is_compared else ""
+        speeds = [
+            compare.ratio(row, other) if other and is_compared else None
             for other in (drop_in, None if fastest is drop_in else fastest)
         ]
+        if results["quick"]:
+            speeds = [None if x and x.outcome == "inconclusive" else x for x in speeds]
+        verdicts = map(compare.verdict, speeds)
         notes = [row.trouble, "RESULT DIFFERS" * (row in wrong), row.note]
         cells = ["n/a" if value is None else show(value) for show, value in values]
         grid.append([row.setting, row.label, *cells, *verdicts, "; ".join(filter(None, notes))])
@@ -64,11 +72,17 @@ def case_markdown(results: Results, name: str) -> str:
     return f"{markdown(case_table(results, name))}\n\n{caveat(results, name)}".strip()
 
 
-def summary_markdown(results: Results) -> str:
-    grid, notes = summary.grid(results, wide=True), summary.notes(results, wide=True)
-    return "\n\n".join(
-        [markdown(grid).replace("->", "→"), summary.LEGEND.replace("->", "→"), *notes]
-    )
+def _summary(results: Results) -> list[Grid | str]:
+    """The headline tables, and sentences. A quick run shows only what its samples settle."""
+    lines = summary.lines(results)
+    if not results["quick"]:
+        return [summary.against_common(lines), summary.against_expert(lines)] if lines else []
+    parts: list[Grid | str] = []
+    if decided := [line for line in lines if line.is_decided]:
+        parts += [summary.against_common(decided), _ABOUT_QUICK]
+    if left_out := [line.program for line in lines if not line.is_decided]:
+        parts.append(f"Left out, because this run could not settle it: {'; '.join(left_out)}.")
+    return parts
 
 
 def problems(results: Results) -> list[str]:
@@ -101,11 +115,11 @@ def write(results: Results, folder: Path) -> Path:
     """Write `report.md` and a plot for each case."""
     folder.mkdir(parents=True, exist_ok=True)
     parts = ["# safetrain against upstream", heading(results)]
-    if summary.lines(results):
-        parts.append(summary_markdown(results))
+    parts += [part if isinstance(part, str) else markdown(part) for part in _summary(results)]
     parts.append(
         "Figures are medians over fresh processes, after warm-up. Ratios carry a 95% interval. One "
-        "that includes 1 is a tie if it rules out a difference of 10%, and otherwise inconclusive. "
+        "that includes 1 is a tie if it rules out a difference of 10%, and is otherwise "
+        f"{'left out' if results['quick'] else 'inconclusive'}. "
         "Variants computed the same thing unless a note says so."
     )
     for name in _measured(results):
@@ -126,13 +140,10 @@ def show_cases(results: Results, console: Console) -> None:
 
 
 def show_summary(results: Results, console: Console) -> None:
-    if summary.lines(results):
-        width = min(console.width, WIDTH)
-        table = _table(summary.grid(results), None)
-        parts = summary.LEGEND, *summary.notes(results), table
-        for part in parts:
-            console.print()
-            console.print(part, width=width)
+    for part in _summary(results):
+        console.print()
+        shown = part if isinstance(part, str) else _table(part, None)
+        console.print(shown, width=min(console.width, WIDTH))
 
 
 def _table(grid: Grid, lines: box.Box | None) -> Table:

@@ -1,6 +1,8 @@
-"""The headline table: a row for each of the main cases, against common and expert upstream."""
+"""The headline tables: the main cases against upstream as commonly written, and hand-tuned."""
 
 import dataclasses
+import itertools
+import statistics
 from typing import Any
 
 from benchmarks import compare, metrics
@@ -8,20 +10,33 @@ from benchmarks.metrics import Row
 from benchmarks.ratios import Ratio
 from benchmarks.results import Results
 
-LEGEND = (
-    "Common is upstream as it is commonly written, beside the least change to safetrain: an "
-    "import, a flag or one call. Expert is the best of upstream's hand-tuned forms, beside "
-    "safetrain used well. Memory reads upstream -> safetrain. With a sign it is what each step, "
-    "trial or fit leaves behind, where under 100 KiB can be noise; otherwise it is the peak."
-)
-HEAD = ["Case", "Common: memory", "time", "Expert: memory", "time"]
+LEAST_CHANGE = "common", "safetrain"
+"""The variants that the README's table compares."""
+
+NOISE_BYTES = 1 << 20
+"""About how far RSS drifts, up or down, in a process that keeps nothing."""
+
+_MISSING = "not measured"
+# These are not in the cases' declarations, so that they also apply to results that are saved.
+_PROGRAMS = {
+    "radam_digits": "Training an MLP with RAdam",
+    "sweep_numbers": "Sweeping seven hyperparameters",
+    "nnx_step": "Calling a small jitted NNX step",
+    "unchanged": "Calling odeint in a loop",
+    "segmentation": "Running a segmentation network",
+    "sequential": "Training a wide Sequential",
+    "jitted_step": "Accumulating with MultiSteps",
+    "fit_small": "Fitting a small MLP",
+    "fit_large": "Fitting a large MLP",
+}
 
 
 @dataclasses.dataclass
 class Line:
-    """The rows that one line of the table compares. Any of them can be missing."""
+    """The rows that one line of the tables compares. Any of them can be missing."""
 
-    headline: dict[str, Any]
+    program: str
+    case: dict[str, Any]
     table: list[Row]
     common: Row | None
     drop_in: Row | None
@@ -29,27 +44,29 @@ class Line:
     leanest: Row | None
     used_well: Row | None
 
-    def cells(self) -> list[str]:
-        return [
-            self.headline["label"],
-            self._memory(self.common, self.drop_in),
-            self._time(self.common, self.drop_in),
-            self._memory(self.leanest, self.used_well),
-            self._time(self.expert, self.used_well),
-        ]
+    def memory(self, row: Row | None) -> str:
+        name = self.case["headline"]["memory"]
+        if row and row.trouble:
+            return row.trouble.partition(" (")[0].partition(":")[0]
+        if row is None or (value := row.value(name)) is None:
+            return _MISSING
+        if name != "kept":
+            return f"{metrics.size(value)} peak"
+        if all(map(_keeps_arrays, row.runs_for(name))):
+            value = max(value, row.value("live_slope") or 0)
+        elif statistics.median(row.values("kept_in_all")) < NOISE_BYTES:
+            return "flat"
+        return f"+{metrics.size(value)} per {self.case['unit']}"
 
-    def _memory(self, *rows: Row | None) -> str:
-        name = self.headline["memory"]
-        values = [value for row in rows if row and (value := row.value(name)) is not None]
-        if len(values) < len(rows):
-            return "n/a"
-        return " -> ".join("+" * (name == "kept" and v >= 0) + metrics.size(v) for v in values)
+    @property
+    def failed_drop_in(self) -> Row | None:
+        return next((row for row in self.table if row.variant == "safetrain" and row.trouble), None)
 
-    def _time(self, theirs: Row | None, ours: Row | None) -> str:
-        return compare.verdict(_speed(theirs, ours), short=True) or "n/a"
-
-    def drop_in_against_expert(self) -> str:
-        return self._time(self.expert, self.drop_in)
+    @property
+    def is_decided(self) -> bool:
+        """Whether the samples say how the least change compares in speed."""
+        speed = _speed(self.common, self.drop_in)
+        return speed is not None and speed.outcome != "inconclusive"
 
     def unsettled(self) -> set[str]:
         """The variants to run again: those of an open comparison, and any that could join it."""
@@ -64,23 +81,34 @@ class Line:
         return again
 
 
+def _keeps_arrays(run: metrics.Run) -> bool:
+    """Arrays are counted exactly, so a rise at every sample is real however small."""
+    live = [count for _, count in metrics.series(run, "live")]
+    return len(live) > 1 and all(before < after for before, after in itertools.pairwise(live))
+
+
 def _speed(theirs: Row | None, ours: Row | None) -> Ratio | None:
     return compare.ratio(theirs, ours) if theirs and ours else None
 
 
+def _verdict(theirs: Row | None, ours: Row | None) -> str:
+    return compare.verdict(_speed(theirs, ours), short=True) or _MISSING
+
+
 def line(results: Results, name: str) -> Line:
-    headline = results["cases"][name]["headline"]
-    setting = headline["setting"]
+    case = results["cases"][name]
+    setting = case["headline"]["setting"]
     table = [row for row in metrics.rows(results, name) if row.setting == setting]
     ours = compare.contenders(results, table, setting, ours=True)
     common = metrics.find(table, setting, "common")
     return Line(
-        headline,
+        _PROGRAMS.get(name, case["headline"]["label"]),
+        case,
         table,
         common=None if common in compare.disagreements(results, table) else common,
         drop_in=metrics.find(ours, setting, "safetrain"),
         expert=compare.expert(results, table, setting),
-        leanest=compare.expert(results, table, setting, headline["memory"]),
+        leanest=compare.expert(results, table, setting, case["headline"]["memory"]),
         used_well=compare.best(ours),
     )
 
@@ -89,35 +117,39 @@ def lines(results: Results) -> list[Line]:
     return [line(results, name) for name, case in results["cases"].items() if case["headline"]]
 
 
-def grid(results: Results, wide: bool = False) -> list[list[str]]:
-    """The table. A `wide` one has a column for what `notes` would say of the drop-in's time."""
-    if not wide:
-        return [HEAD, *(each.cells() for each in lines(results))]
-    head = "Memory", "Time"
+def against_common(found: list[Line]) -> list[list[str]]:
+    """The README's table."""
     return [
-        [
-            "Case",
-            *(f"{what}, against {whom}" for whom in ("common", "expert") for what in head),
-            "Time of the least change, against expert",
-        ],
-        *([*each.cells(), each.drop_in_against_expert()] for each in lines(results)),
+        ["Program", "Memory upstream", "Memory with safetrain", "Speed with safetrain"],
+        *(
+            [
+                x.program,
+                x.memory(x.common),
+                x.memory(x.drop_in or x.failed_drop_in),
+                _verdict(x.common, x.drop_in),
+            ]
+            for x in found
+        ),
     ]
 
 
-def notes(results: Results, wide: bool = False) -> list[str]:
-    """What the table's cells would hide."""
-    found, slower = [], []
-    for each in lines(results):
-        troubles = [f"{row.label}: {row.trouble}" for row in each.table if row.trouble]
-        remarks = [f"{row.label} {note}" for row in each.table if (note := row.note)]
-        if troubles or remarks:
-            found.append(f"{each.headline['label']}. {'. '.join([*troubles, *remarks])}.")
-        speed = each.drop_in_against_expert()
-        if each.drop_in is not each.used_well and speed.endswith("slower") and not wide:
-            slower.append(f"{each.headline['label']} {speed.removesuffix(' slower')}")
-    if slower:
-        found.append(
-            "The least change is no rewrite, and stays slower than the expert's form: "
-            f"{', '.join(slower)}."
-        )
-    return found
+def against_expert(found: list[Line]) -> list[list[str]]:
+    return [
+        [
+            "Program",
+            "Memory, tuned upstream",
+            "Memory, tuned safetrain",
+            "Speed of tuned safetrain against tuned upstream",
+            "Speed of untuned safetrain against tuned upstream",
+        ],
+        *(
+            [
+                x.program,
+                x.memory(x.leanest),
+                x.memory(x.used_well),
+                _verdict(x.expert, x.used_well),
+                _verdict(x.expert, x.drop_in),
+            ]
+            for x in found
+        ),
+    ]

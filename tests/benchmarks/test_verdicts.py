@@ -67,7 +67,7 @@ def test_one_process_each_settles_only_a_large_difference(heat):
 
 
 def measured(**times):
-    leaks = {"common": 300 << 10, "well": 10, "scan": 20}
+    leaks = {"common": 3 << 20, "well": 10, "scan": 20}
     return [
         run(v, [t, t], repeat, repeat, leaks.get(v, 30))
         for repeat in range(3)
@@ -75,41 +75,95 @@ def measured(**times):
     ]
 
 
+def common_cells(found):
+    return summary.against_common(summary.lines(found))[1][1:]
+
+
+def expert_cells(found):
+    return summary.against_expert(summary.lines(found))[1][1:]
+
+
+def shown(found):
+    console = Console(file=io.StringIO(), width=160)
+    report.show_cases(found, console)
+    report.show_summary(found, console)
+    return console.file.getvalue()
+
+
 def test_the_summary_sets_like_against_like_and_the_best_against_the_best():
     goal = Target("A goal", "time", 1.2, "expert", variant="safetrain_well")
     runs = measured(common=100, well=2, scan=1, safetrain=20, safetrain_well=1.5)
     found = results(runs, targets=(goal,))
-    cells = ["A row", "+300 KiB -> +30 B", "5x faster", "+10 B -> +30 B", "1.5x slower"]
-    assert summary.grid(found)[1] == cells
-    assert summary.grid(found, wide=True)[1] == [*cells, "20x slower"]
+    assert common_cells(found) == ["+3 MiB per step", "flat", "5x faster"]
+    assert expert_cells(found) == ["flat", "flat", "1.5x slower", "20x slower"]
     assert targets.grid(found)[1][2:] == ["1.5x (1.5 to 1.5)", "**missed**"]
-    console = Console(file=io.StringIO(), width=160)
-    report.show_summary(found, console)
-    lines = console.file.getvalue().splitlines()
-    assert lines[-1].startswith("A row") and max(map(len, lines)) <= 100
-    assert any("A row 20x" in line for line in lines)
+    assert len(re.findall("^A row", shown(found), re.MULTILINE)) == 2
+
+
+@pytest.mark.parametrize(
+    ("each", "steps", "cell"),
+    [
+        (50 << 10, 10, "flat"),
+        (-900 << 10, 10, "flat"),
+        (200 << 10, 10, "+200 KiB per step"),
+        (200, 10_000, "+200 B per step"),
+    ],
+)
+def test_memory_is_flat_only_while_all_its_growth_is_within_noise(each, steps, cell):
+    ends = {"settled_first": {"step": 5, "bytes": 1 << 30}}
+    ends["settled_last"] = {"step": 5 + steps, "bytes": (1 << 30) + each * steps}
+    found = results([run(variant, [1, 1], **ends) for variant in ("common", "safetrain")])
+    assert common_cells(found)[:2] == [cell, cell]
+
+
+@pytest.mark.parametrize(
+    ("live", "cell"), [([0, 64, 128, 192], "+64 B per step"), ([0, 64, 0, 64], "flat")]
+)
+def test_arrays_that_pile_up_are_never_flat(live, cell):
+    samples = [{"step": i, "rss": 0, "live": count} for i, count in enumerate(live)]
+    assert common_cells(results([run("safetrain", [], samples=samples)]))[1] == cell
+
+
+def test_a_peak_says_so_and_so_does_a_worker_that_died():
+    peak = {"baseline": {"rss": 1 << 20}, "peak_rss": 6 << 20}
+    died = {"status": "crashed", "step": 40, "detail": "SIGSEGV"}
+    found = results([run("common", [1, 1], **peak), run("safetrain", [1, 1], **died)])
+    found["cases"]["c"]["headline"]["memory"] = "array_peak"
+    assert common_cells(found) == ["5 MiB peak", "crashed at step 40", "not measured"]
+
+
+@pytest.mark.parametrize("upstream", [1.05, 3])
+def test_a_quick_run_prints_only_what_it_settles(upstream):
+    times = {"common": upstream, "well": 1.05, "scan": 1.05, "safetrain": 1}
+    found = results([run(v, [t, 1.001 * t] * 5, heat="h") for v, t in times.items()])
+    assert "inconclusive" in shown(found)
+    text = shown({**found, "quick": True})
+    assert "inconclusive" not in text and "tuned safetrain" not in text
+    has_row = bool(re.search(r"^A row +flat +flat +3x faster", text, re.MULTILINE))
+    assert (has_row, "could not settle it: A row." in text) == (upstream == 3, upstream != 3)
 
 
 def test_the_expert_is_the_common_form_where_that_is_fastest():
     found = results(measured(common=1, well=2, scan=3, safetrain=1, safetrain_well=2))
-    assert summary.grid(found)[1][4] == "tie"
+    assert expert_cells(found)[2] == "tie"
 
 
 def test_no_claim_against_the_expert_until_each_of_its_forms_has_run():
     found = results(measured(common=100, well=2, safetrain=20, safetrain_well=1))
-    assert summary.grid(found)[1][2:] == ["5x faster", "n/a", "n/a"]
+    assert common_cells(found)[2] == "5x faster"
+    assert expert_cells(found) == ["not measured", "flat", "not measured", "not measured"]
 
 
 def test_a_wrong_result_wins_nothing():
     runs = measured(common=100, well=2, scan=1, safetrain=20, safetrain_well=0.1)
     runs = [{**r, "check": [2.0]} if r["variant"] == "safetrain_well" else r for r in runs]
-    assert summary.grid(results(runs))[1][4] == "20x slower"
+    assert expert_cells(results(runs))[2] == "20x slower"
 
 
 def test_a_slower_form_does_not_stand_in_for_an_expert_that_failed():
     runs = measured(common=100, well=2, scan=1, safetrain=20, safetrain_well=1)
     runs[2].update(status="timed out", step=3, detail="over 1 s")
-    assert summary.grid(results(runs))[1][3:] == ["n/a", "n/a"]
+    assert expert_cells(results(runs))[2:] == ["not measured"] * 2
 
 
 @pytest.mark.parametrize("paired", [False, True])
