@@ -5,7 +5,6 @@ A `Miss` is caught here, and by the shortcuts of `nnx.jit`, which then come here
 
 import contextlib
 import dataclasses
-import gc
 import logging
 from collections.abc import Callable
 from typing import Protocol
@@ -32,6 +31,7 @@ from safetrain._jax.edits import as_unjitted
 from safetrain._jax.jaxprs import has_unusable_donation
 from safetrain._jax.settings import is_debugging_nans, jit_is_disabled
 from safetrain._jax.traces import is_staging
+from safetrain._tracebacks import filtered
 from safetrain._types import Args, Function, Kwargs, PyTree
 from safetrain.errors import SafetrainError
 
@@ -68,81 +68,105 @@ class Dispatcher:
     Args:
         weak_statics: Its static arguments must die when the user drops them, so no trace is kept
             whose derivative rules might refer to them.
+
+    Attributes:
+        known: The specializations. Every call first tries `known.first.runnable`.
     """
 
     def __init__(self, state: FunctionState, weak_statics: bool = False) -> None:
         self._state, self._weak_statics = state, weak_statics
-        self._specializations = SpecializationCache(state.policy.max_signatures)
+        self.known = SpecializationCache(state.policy.max_signatures)
         if state.holder is None:
             CACHE.also_clear(self)
 
     def clear(self) -> None:
-        self._specializations = SpecializationCache(self._state.policy.max_signatures)
+        self.known = SpecializationCache(self._state.policy.max_signatures)
         self._state.clear()
 
     def specializations(self) -> list[Specialization]:
         """From the least recently chosen to the most."""
-        return self._specializations.all()
+        return self.known.all()
 
     def bind(self, fn: Function, on_compile: Callable[[], object] | None = None) -> Function:
         """A function that calls `fn` through its programs, and `on_compile` if it must compile."""
-        recompiles = self._state.recompiles
+        recompiles, hides_frames = self._state.recompiles, self._state.policy.hides_frames
 
+        # A repeated call runs this one Python frame. A second would add a tenth to a small call.
         def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
             try:
                 try:  # The fast path: JAX's own dispatch checks the arguments.
-                    runnable = self._specializations.first.runnable
+                    runnable = self.known.first.runnable
                     result = runnable.call(*args, **kwargs) if kwargs else runnable.call(*args)
                     runnable.executable.rank = USED_LATELY
                     recompiles.repeated_calls += 1
                     return result
-                except Miss:
-                    pass
-                except _ARGUMENT_ERRORS:
-                    failed = self.look_up(args, kwargs)
-                    if failed is not None and not failed.may_retry(jax.tree.leaves((args, kwargs))):
+                except Exception as error:
+                    if not self.slow_path_helps(error, fn, args, kwargs):
                         raise
                 return self._call_slowly(fn, args, kwargs, on_compile)
-            except FloatingPointError:
-                if self._state.guard is not None and is_debugging_nans():
-                    _raise_at_the_users_line(fn, args, kwargs)
-                raise
-            except RuntimeError as error:
-                failed = self.look_up(args, kwargs)
-                if failed is not None and failed.trips_transfer_guard(error):
-                    own = failed.jax_function
-                    jitted = (own and own.jitted) or jit_once(fn, self._state.options)
-                    self._leave_to_jax(failed, jitted)
-                    return jitted(*args, **kwargs)
-                if failed is not None and not failed.uses_jax and any_deleted(failed.captured):
-                    raise CapturedArrayDeletedError(
-                        f"{error} The function closes over an array that has been deleted, most "
-                        "likely by a step that donates it. Pass the array as an argument."
-                    ) from None
+            except Exception as error:
+                if hides_frames:
+                    error.__traceback__ = filtered(error.__traceback__)
                 raise
 
         return call
 
+    def slow_path_helps(self, error: Exception, fn: Function, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a call that the fast path failed with `error` should take the slow path."""
+        if isinstance(error, Miss):
+            return True
+        if isinstance(error, _ARGUMENT_ERRORS):
+            failed = self.look_up(args, kwargs)
+            if failed is None or failed.may_retry(jax.tree.leaves((args, kwargs))):
+                return True
+        return self._is_left_to_jax(error, fn, args, kwargs)
+
+    def _is_left_to_jax(self, error: Exception, fn: Function, args: Args, kwargs: Kwargs) -> bool:
+        """Whether JAX's own function now takes this failed call. It may raise a clearer error."""
+        if isinstance(error, FloatingPointError) and self._state.guard and is_debugging_nans():
+            _raise_at_the_users_line(fn, args, kwargs)
+        if not isinstance(error, RuntimeError) or (failed := self.look_up(args, kwargs)) is None:
+            return False
+        if failed.trips_transfer_guard(error):
+            own = failed.jax_function
+            self._leave_to_jax(failed, (own and own.jitted) or jit_once(fn, self._state.options))
+            return True
+        if not failed.uses_jax and any_deleted(failed.captured):
+            raise CapturedArrayDeletedError(
+                f"{error} The function closes over an array that has been deleted, most "
+                "likely by a step that donates it. Pass the array as an argument."
+            ) from None
+        return False
+
     def look_up(self, args: Args, kwargs: Kwargs) -> Specialization | None:
         """The specialization that a call with these arguments goes to, if there is one yet."""
         try:
-            return self._specializations.get(signature_of(args, kwargs)[0])
+            return self.known.get(signature_of(args, kwargs)[0])
         except _ARGUMENT_ERRORS:
             return None
 
     def _call_slowly(
-        self, fn: Function, args: Args, kwargs: Kwargs, on_compile: Callable[[], object] | None
+        self,
+        fn: Function,
+        args: Args,
+        kwargs: Kwargs,
+        on_compile: Callable[[], object] | None = None,
     ) -> PyTree:
         """The slow path: find or make the call's specialization, and run it."""
         if jit_is_disabled():
             return fn(*args, **kwargs)
-        with self._state.lock, unguarded(), room_to_nest():
-            call = self._call(fn, args, kwargs)
-            chosen, prepared, description = self._choose(call)
-            self._tell_the_report(call, chosen, prepared.compiles, description)
-            if prepared.compiles and on_compile is not None:
-                on_compile()
-            return self._run(call, chosen, prepared)
+        try:
+            with self._state.lock, unguarded(), room_to_nest():
+                call = self._call(fn, args, kwargs)
+                chosen, prepared, description = self._choose(call)
+                self._tell_the_report(call, chosen, prepared.compiles, description)
+                if prepared.compiles and on_compile is not None:
+                    on_compile()
+                return self._run(call, chosen, prepared)
+        except (FloatingPointError, RuntimeError) as error:
+            if not self._is_left_to_jax(error, fn, args, kwargs):
+                raise
+        return self._call_slowly(fn, args, kwargs)
 
     def _call(self, fn: Function, args: Args, kwargs: Kwargs) -> Call:
         with contextlib.suppress(*_ARGUMENT_ERRORS):
@@ -152,7 +176,7 @@ class Dispatcher:
 
     def _choose(self, call: Call) -> tuple[Specialization, Prepared, Description | None]:
         """The specialization for `call`, ready to run, and its description if it was traced now."""
-        old = self._specializations.get(call.signature)
+        old = self.known.get(call.signature)
         if old is not None:
             if prepared := old.prepare(call.leaves):
                 self._remember(old, call)
@@ -167,7 +191,7 @@ class Dispatcher:
             old.retraced = None if new.captures_tracers else new
         else:
             if old is not None:
-                self._specializations.discard(old)
+                self.known.discard(old)
             self._remember(new, call)
         return new, prepared, description
 
@@ -239,7 +263,7 @@ class Dispatcher:
         state = self._state
         with state.lock, unguarded(), room_to_nest():
             call = self._call(fn, args, kwargs)
-            old = self._specializations.get(call.signature)
+            old = self.known.get(call.signature)
             latest = old and (old.retraced or old)
             if latest and latest.jax_function and (jitted := latest.jax_function.jitted):
                 with contextlib.suppress(Miss):
@@ -273,11 +297,11 @@ class Dispatcher:
         return any(x.summary.trees.objects.ids != objects.ids for x in self.specializations())
 
     def _free_dropped_models(self, call: Call) -> None:
-        """Device memory does not prompt the collector, so a sweep could fill it before that ran."""
+        """The user may have dropped the last heavy model, if this call brings another."""
         earlier = (each.summary.trees.objects for each in self.specializations())
         heavy = [objects for objects in earlier if objects.is_heavy]
-        if heavy and gc.isenabled() and not heavy[-1].ids <= StaticObjects(call.signature.tree).ids:
-            gc.collect()
+        if heavy and not heavy[-1].ids <= StaticObjects(call.signature.tree).ids:
+            heavy[-1].may_be_garbage()
 
     def _leave_to_jax(self, failed: Specialization, jitted: jax.stages.Wrapped) -> None:
         failed.use_jax(JaxFunction(jitted, jitted))
@@ -285,7 +309,7 @@ class Dispatcher:
 
     def _remember(self, chosen: Specialization, call: Call | None = None) -> None:
         if not chosen.captures_tracers:
-            self._specializations.add(chosen, None if call is None else call.leaves)
+            self.known.add(chosen, None if call is None else call.leaves)
             self._state.note_use(chosen)
 
 

@@ -59,13 +59,18 @@ def is_readable(array: object) -> bool:
     return is_concrete and not array.is_deleted() and array.is_fully_addressable
 
 
-def compared_fields(value: object) -> list[object] | None:
+def compared_names(kind: type) -> list[str] | None:
     """The fields that `==` compares, if `dataclasses` wrote it: its code comes from no file."""
-    kind = type(value)
     code = getattr(kind.__eq__, "__code__", None)
     if not dataclasses.is_dataclass(kind) or code is None or code.co_filename != "<string>":
         return None
-    return [getattr(value, field.name) for field in dataclasses.fields(kind) if field.compare]
+    return [field.name for field in dataclasses.fields(kind) if field.compare]
+
+
+def compared_fields(value: object) -> list[object] | None:
+    """The values of the fields that `compared_names` gives."""
+    names = compared_names(type(value))
+    return None if names is None else [getattr(value, name) for name in names]
 
 
 class Key:

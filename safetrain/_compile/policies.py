@@ -12,6 +12,7 @@ class Policy:
             for `lower`, and what cannot be shared runs as JAX's own function.
         retraces_like_jax: Reuse a trace whenever `jax.jit` would, even where that keeps a static
             argument alive, or misses a change made to one in place.
+        hides_frames: Our frames are left out of tracebacks.
         owns_programs: The function keeps its programs alive, within the cache's budget.
         divides_exactly: Scalars are divided as un-jitted code divides them, and not as XLA does.
         saves: Upstream would compile each trace. The report counts the hits under this name.
@@ -20,6 +21,7 @@ class Policy:
 
     imitates_jit: bool = False
     retraces_like_jax: bool = False
+    hides_frames: bool = False
     owns_programs: bool = True
     divides_exactly: bool = False
     saves: str | None = None
@@ -29,7 +31,7 @@ class Policy:
 JIT = Policy(imitates_jit=True, saves="jit")
 """For `safetrain.jit` and `safetrain.nnx.jit`."""
 
-INSTALLED_JIT = dataclasses.replace(JIT, retraces_like_jax=True)
+INSTALLED_JIT = dataclasses.replace(JIT, retraces_like_jax=True, hides_frames=True)
 """For `jax.jit` and `nnx.jit` under `install()`, where a program must notice no difference."""
 
 STEP = Policy()

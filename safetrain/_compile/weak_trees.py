@@ -9,6 +9,7 @@ the structure back (PEP 442). Anything else in it that has a finalizer is held t
 """
 
 import gc
+import itertools
 import sys
 import threading
 import types
@@ -28,6 +29,10 @@ T = TypeVar("T")
 
 _HEAVY_BYTES, _HEAVY_OBJECTS = 1 << 16, 20_000
 _FULL_COLLECTION = 2
+# A full collection takes time in proportion to the heap. So one is run for each so many bytes of
+# possible garbage per block of Python's, which makes its cost per byte the same for any heap.
+_GARBAGE_BYTES_A_BLOCK = 16
+_BYTES_AN_OBJECT = 64
 # A finalizer of the user's could be waiting for the thread that waits for a collection to end.
 _LONGEST_WAIT_SECONDS = 10
 _Registry = type(jax.tree_util.default_registry)  # Every structure refers to it.
@@ -43,12 +48,21 @@ class StaticObjects:
 
     def __init__(self, tree: PyTreeDef | tuple[object, ...] = ()) -> None:
         objects = _compared_by_identity(tree)
-        self.ids, self.is_heavy = frozenset(map(id, objects)), _are_heavy(objects)
+        nbytes, count = _weigh(objects)
+        self.ids, self._nbytes = frozenset(map(id, objects)), nbytes + _BYTES_AN_OBJECT * count
+        self.is_heavy = nbytes >= _HEAVY_BYTES or count >= _HEAVY_OBJECTS
         # With a callback, a reference is cleared before any finalizer runs, on every Python.
         self._refs = [weakref.ref(each, lambda _: None) for each in objects]
 
     def are_alive(self) -> bool:
         return all(ref() is not None for ref in self._refs)
+
+    def may_be_garbage(self) -> None:
+        """Collect, if enough may have been dropped. Device memory does not prompt the collector."""
+        if self.is_heavy and gc.isenabled():
+            _HOOK.garbage_bytes += self._nbytes
+            if _HOOK.garbage_bytes >= _GARBAGE_BYTES_A_BLOCK * sys.getallocatedblocks():
+                gc.collect()
 
     def account_for(self, trees: Iterable[PyTreeDef]) -> bool:
         """Whether all that `trees` keep goes with one of these objects, and can wait to be freed.
@@ -116,11 +130,13 @@ class _CollectionHook:
 
     Attributes:
         collecting: Held during a full collection, so that other threads can wait for their values.
+        garbage_bytes: How much the user may have dropped since the last full collection.
     """
 
     def __init__(self) -> None:
         self.watched = weakref.WeakValueDictionary[int, WeakTrees[Any]]()
         self.collecting, self._holds_lock = threading.RLock(), False
+        self.garbage_bytes = 0
 
     def watch(self, trees: WeakTrees[Any]) -> None:
         self.watched[id(trees)] = trees
@@ -133,7 +149,7 @@ class _CollectionHook:
             self.collecting.release()
         is_starting = phase == "start" and info["generation"] == _FULL_COLLECTION
         if is_starting and self.collecting.acquire(blocking=False):
-            self._holds_lock = True
+            self._holds_lock, self.garbage_bytes = True, 0
             for ref in self.watched.valuerefs():
                 if (owner := ref()) is not None and owner._trees is not None:
                     _Cycle(owner)
@@ -172,14 +188,12 @@ def _compared_parts(value: Any) -> Iterable[object]:
     return compared_fields(value) or ()
 
 
-def _are_heavy(objects: list[object]) -> bool:
-    nbytes = 0
-    for count, item in enumerate(kept_alive_by(objects, lambda x: not _is_array(x))):
-        if _is_array(item) and not isinstance(item, jax.core.Tracer):
-            nbytes += item.size * item.dtype.itemsize
-        if nbytes >= _HEAVY_BYTES or count >= _HEAVY_OBJECTS:
-            return True
-    return False
+def _weigh(objects: list[object]) -> tuple[int, int]:
+    """The bytes of the arrays that `objects` lead to, and how many objects, up to a limit."""
+    reached = kept_alive_by(objects, lambda x: not _is_array(x))
+    found = list(itertools.islice(reached, _HEAVY_OBJECTS))
+    arrays = (x for x in found if _is_array(x) and not isinstance(x, jax.core.Tracer))
+    return sum(x.size * x.dtype.itemsize for x in arrays), len(found)
 
 
 def _with_finalizers(trees: object, apart_from: frozenset[int]) -> list[object]:

@@ -20,11 +20,11 @@ from safetrain._compile.report.recompiles import never_failing
 from safetrain._install import escapes, state, worker_reports
 from safetrain._install.jitted import jit
 from safetrain._install.replacement import Replacement, replace
-from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax import disk
 from safetrain._jax.checks import verify
 from safetrain._jax.jaxprs import CONTROL_FLOW, INTEGER_POW, inner_jaxprs
 from safetrain._jax.settings import jit_is_disabled
+from safetrain._tracebacks import hiding_our_frames
 from safetrain._types import Function
 from safetrain._whose import PACKAGE
 

@@ -14,12 +14,17 @@ from safetrain._install.replacement import Replacement, replace
 from safetrain._jax.checks import verify
 from safetrain._nnx.jit import NnxJitted, jit_as
 from safetrain._nnx.namespace import OURS
+from safetrain._tracebacks import hiding_our_frames
+from safetrain._types import Function
 
 
 class SharedJitWrapped(AsUpstream, NnxJitted):
     """What `nnx.jit` returns."""
 
     __slots__ = ()
+
+    def _bound(self, fun: Function) -> Function:
+        return hiding_our_frames(self._dispatcher.bind(fun))
 
 
 def replacements() -> list[Replacement]:

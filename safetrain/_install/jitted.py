@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,8 +18,8 @@ from safetrain._compile.report.recompiles import Recompiles
 from safetrain._compile.specialization import Specialization
 from safetrain._compile.table import Table
 from safetrain._install.escapes import UsersEscapeGuard
-from safetrain._install.tracebacks import hiding_our_frames
 from safetrain._jax import originals
+from safetrain._tracebacks import hiding_our_frames
 from safetrain._types import Args, Function, Kwargs
 
 # JAX keeps a trace with the function, so `jax.jit(f)(x)` in a loop traces once.
@@ -29,10 +30,6 @@ class AsUpstream:
     """For a `Jitted` that a program gets without having asked for it."""
 
     __slots__ = ()
-    _dispatcher: Dispatching
-
-    def _bound(self, fun: Function) -> Function:
-        return hiding_our_frames(self._dispatcher.bind(fun))
 
     def _function_state(self, options: Kwargs, name: str) -> FunctionState:
         guard, silent = UsersEscapeGuard(), Recompiles()  # Upstream gives no `RecompileWarning`.
@@ -59,8 +56,7 @@ class _MethodDispatcher:
         return _dispatchers.get(self._key) or _dispatchers.put(self._key, self._own, [self._method])
 
     def bind(self, fn: Function) -> Function:
-        bound = functools.cache(lambda: self._chosen.bind(fn))
-        return lambda *args, **kwargs: bound()(*args, **kwargs)
+        return self._chosen.bind(fn)
 
     def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> jax.stages.Traced:
         return self._chosen.trace(fn, args, kwargs)
@@ -84,6 +80,20 @@ class SharedPjitFunction(AsUpstream, Jitted[..., Any]):
             return _MethodDispatcher(fun, (tree, *leaves), dispatcher), self._upstream
         key = id(fun), tree, *leaves
         return _dispatchers.get(key) or _dispatchers.put(key, dispatcher, [fun]), self._upstream
+
+    def _bound(self, fun: Function) -> Function:
+        if not isinstance(fun, types.MethodType):
+            return self._dispatcher.bind(fun)
+        dispatcher, owner = self._dispatcher, weakref.ref(self)
+
+        def first_call(*args: object, **kwargs: object) -> object:
+            """Binding chooses a method's dispatcher. Later calls do not come through here."""
+            bound = dispatcher.bind(fun)
+            if (jitted := owner()) is not None:
+                setattr(jitted, "__call__", bound)  # noqa: B010
+            return bound(*args, **kwargs)
+
+        return hiding_our_frames(first_call)
 
     def _clear_cache(self) -> None:
         self.clear_cache()

@@ -13,7 +13,7 @@ import types
 from typing import Any, NoReturn
 
 from safetrain._install.rebinding import install
-from safetrain._install.tracebacks import filtered, is_ours
+from safetrain._tracebacks import filtered, is_ours
 from safetrain.errors import InvalidArgumentError
 
 USAGE = """\

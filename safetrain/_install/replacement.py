@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from safetrain._install import state
-from safetrain._install.tracebacks import hiding_our_frames
+from safetrain._tracebacks import hiding_our_frames
 from safetrain._types import Function
 
 if TYPE_CHECKING:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -159,8 +158,8 @@ class GraphDispatcher:
         statics = getattr(fn, "static_arguments", None)
         if statics and holds_nnx(statics.named):
             raise StaticModule
-        if self._graphs and gc.isenabled() and self._graphs[0].statics.objects.is_heavy:
-            gc.collect()  # Device memory does not prompt the collector to free a dropped model.
+        if self._graphs:
+            self._graphs[0].statics.objects.may_be_garbage()
         dispatcher = self._only or self._new_dispatcher()
 
         def on_survey(found: Survey | None) -> None:

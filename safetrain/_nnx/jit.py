@@ -30,20 +30,19 @@ class _StaticDispatcher(StaticDispatcher):
         self._as_upstream = bridge.as_upstream
 
     def bind(self, fn: Function) -> Function:
-        ours = super().bind(fn)
         upstream = functools.cache(functools.partial(self._as_upstream, fn))
 
         def call(*args: object, **kwargs: object) -> PyTree:
             if not jit_is_disabled():
                 with contextlib.suppress(StaticModule):
-                    return ours(*args, **kwargs)
+                    return self.call(fn, args, kwargs)
             return upstream()(*args, **kwargs)
 
         return call
 
     def trace(self, fn: Function, args: Args, kwargs: Kwargs) -> Any:
         with contextlib.suppress(StaticModule):
-            return super().trace(fn, args, dict(kwargs))
+            return super().trace(fn, args, kwargs)
         return self._as_upstream(fn).trace(*args, **kwargs)
 
 
