@@ -8,9 +8,9 @@ left to JAX to say.
 """
 
 import contextlib
-import functools
 import gc
 import inspect
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 import jax
 from jax.core import Trace, Tracer
 
+from safetrain._guard import census
 from safetrain._guard.holders import Reach, find_holder
 from safetrain._guard.wrapping import named_like
 from safetrain._jax.errors import line_that_made_the_tracer
@@ -28,6 +29,10 @@ from safetrain._whose import PACKAGE
 from safetrain.errors import TracerEscapeError
 
 T = TypeVar("T")
+
+# A tracer that JAX holds starts a search too, so no part of that may grow with the user's data.
+_REACH = Reach(ends=1000, most=500_000)
+_MOST_BLOCKS_TO_COLLECT = 2_000_000
 
 # JAX skips an inner `jit` or `scan` body that it has traced before. Under this context it only
 # reuses traces that were made under guard.
@@ -69,16 +74,24 @@ class Watch:
             with around():
                 return fn(*args, **kwargs)
 
-        self.function, self._promotions = watched, promotions()
+        self.function = watched
 
-    def may_have_survivors(self) -> bool:
-        """A cheap test, without a collection or a walk over the heap. False is certain."""
-        return any(ref() is not None for ref in self._traces)
+    def has_tracers(self) -> bool:
+        """Whether a tracer is left of a trace that ran under `census.watching`.
+
+        A derivative rule keeps its trace alive, so a living trace need not mean a living tracer.
+        """
+        is_alive = any(ref() is not None for ref in self._traces)
+        return is_alive and any(map(self.made, census.living_tracers()))
 
     def has_survivors(self) -> bool:
-        """Whether a tracer has outlived one of the traces. It may be JAX that holds it."""
-        checks = (functools.partial(_has_tracers, ref, self._promotions) for ref in self._traces)
-        return any(map(_survives, checks))
+        """`has_tracers`, after collecting what is cheap to collect. JAX may be what holds them."""
+        for generation in (1, 2):
+            if not self.has_tracers():
+                return False
+            if generation == 1 or sys.getallocatedblocks() < _MOST_BLOCKS_TO_COLLECT:
+                gc.collect(generation)
+        return self.has_tracers()
 
     def made(self, tracer: Tracer) -> bool:
         return any(_descends_from(ref, tracer) for ref in self._traces)
@@ -98,12 +111,13 @@ class EscapeGuard:
         """
         self.complain_again()
         watch = Watch(fn, lambda: _guarded(True))
-        try:
-            result = trace(watch.function)
-        except jax.errors.UnexpectedTracerError as error:
-            self.explain(fn, error)
-        if watch.has_survivors():
-            self._reject(fn, watch.made, TracerEscapeError)
+        with census.watching():
+            try:
+                result = trace(watch.function)
+            except jax.errors.UnexpectedTracerError as error:
+                self.explain(fn, error)
+            if watch.has_survivors():
+                self._reject(fn, watch.made, TracerEscapeError, _REACH)
         return result
 
     def explain(self, fn: Function, error: Exception, captured: Sequence[object] = ()) -> NoReturn:
@@ -111,14 +125,18 @@ class EscapeGuard:
         if isinstance(error, TracerEscapeError):
             raise error
         dead = set(map(id, [*filter(may_be_dead, captured), *_dead_tracers(error)]))
-        self._reject(fn, lambda tracer: id(tracer) in dead, EscapedTracerUsedError)
+        self._reject(fn, lambda tracer: id(tracer) in dead, EscapedTracerUsedError, Reach())
         message = _message(fn, "a local variable", _creation_line(error))
         raise EscapedTracerUsedError(message) from None
 
     def _reject(
-        self, fn: Function, wanted: Callable[[Tracer], bool], kind: type[TracerEscapeError]
+        self,
+        fn: Function,
+        wanted: Callable[[Tracer], bool],
+        kind: type[TracerEscapeError],
+        reach: Reach,
     ) -> None:
-        if found := find_escape(fn, lambda chain: wanted(chain[-1]), Reach()):
+        if found := find_escape(fn, lambda chain: wanted(chain[-1]), reach):
             self.complain(*found, kind)
 
     def complain(
@@ -129,9 +147,10 @@ class EscapeGuard:
 
     def complain_again(self) -> None:
         """Raise the last complaint again, if its tracer is still held."""
-        if self._escaped is not None:
+        if self._escaped is not None and self._escaped[0]() is not None:
             tracer, error = self._escaped
-            if _survives(lambda: tracer() is not None):
+            gc.collect()
+            if tracer() is not None:
                 raise type(error)(*error.args)
 
 
@@ -141,42 +160,6 @@ def find_escape(
     """A weak reference to a tracer that `find_holder` finds, and what to tell the user."""
     found = find_holder(wanted, reach, getattr(fn, "static_arguments", None), fn)
     return found and (weakref.ref(found[0]), _message(fn, found[1], origin(found[0])))
-
-
-def _survives(exists: Callable[[], bool]) -> bool:
-    """Whether something exists that is more than garbage. Young collections are the cheap ones."""
-    for generation in (1, 2):
-        if not exists():
-            return False
-        gc.collect(generation)
-    return exists()
-
-
-def promotions() -> int:
-    """How many collections have moved objects to the oldest generation."""
-    return sum(generation["collections"] for generation in gc.get_stats()[1:])
-
-
-def _has_tracers(ref: weakref.ref[Trace], promotions_at_start: int) -> bool:
-    """A derivative rule keeps its trace alive, so a living trace need not mean a living tracer."""
-    if ref() is None:
-        return False
-    return any(_descends_from(ref, x) for x in tracers_since(promotions_at_start))
-
-
-def tracers_since(promotions_at_start: int) -> list[Tracer]:
-    """The living tracers that are newer than that reading of `promotions`, and perhaps others."""
-    subclasses: list[type] = [Tracer]
-    for kind in subclasses:
-        subclasses += kind.__subclasses__()
-    kinds = set(subclasses[1:])
-    # After a short trace its tracers are still young, which spares us a walk over the whole heap.
-    candidates = gc.get_objects(0) + gc.get_objects(1)
-    if promotions() != promotions_at_start:
-        candidates = gc.get_referrers(*kinds)  # Every object refers to its class.
-    if kinds.isdisjoint(map(type, candidates)):
-        return []
-    return [x for x in candidates if type(x) in kinds]
 
 
 def _descends_from(ref: weakref.ref[Trace], tracer: Tracer) -> bool:

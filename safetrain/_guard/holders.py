@@ -1,8 +1,10 @@
 """Find what holds an object, and write the way to it as Python."""
 
 import collections
+import contextlib
 import contextvars
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -55,8 +57,7 @@ def find_holder(
     sightings: list[_Sighting] = []  # Kept, so that the second walk meets none of their ids.
 
     def children(holder: object) -> Iterator[object]:
-        referents = [] if type(holder) is _Sighting else _referents(holder)
-        del referents[reach.ends : -reach.ends]
+        referents = [] if type(holder) is _Sighting else _referents(holder, reach.ends)
         for child in referents:
             kind = type(child)
             if id(child) in parents or not gc.is_tracked(child) or issubclass(kind, _CLOSED):
@@ -92,11 +93,18 @@ def _home(value: object) -> str | None:
     return str(vars(value).get("__module__")) if issubclass(type(value), type) else None
 
 
-def _referents(holder: object) -> list[Any]:
+def _referents(holder: Any, ends: int) -> list[Any]:
+    """What `holder` refers to. Of a long container, that many items at each end."""
     # Never a module's C state: in early Python 3.12, listing asyncio's corrupts the interpreter.
     if issubclass(type(holder), types.ModuleType):
         return [object.__getattribute__(holder, "__dict__")]
-    return gc.get_referents(holder)
+    if type(holder) in (list, tuple, dict, collections.deque) and len(holder) > 2 * ends:
+        items = holder.values() if type(holder) is dict else holder
+        with contextlib.suppress(RuntimeError):  # Another thread is changing it.
+            return [*itertools.islice(items, ends), *itertools.islice(reversed(items), ends)]
+    referents = gc.get_referents(holder)
+    del referents[ends:-ends]
+    return referents
 
 
 def _ancestry(value: object, parents: dict[int, object]) -> Iterator[object]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from safetrain._guard import guard
+from safetrain._guard import census, guard
 from safetrain._guard.guard import EscapeGuard, Watch, find_escape
 from safetrain._guard.holders import Locals, Reach, find_holder
 from safetrain._install import state
@@ -37,13 +37,11 @@ class _Checks:
     Attributes:
         warned: The functions whose escape has had its warning, as `_definition_of` names them.
         clean_bodies: The bodies of loops and branches from which no tracer has escaped.
-        promotions: What `guard.promotions` gave when such a body was last checked.
     """
 
     def __init__(self) -> None:
         self.warned: set[Hashable] = set()
         self.clean_bodies: weakref.WeakSet[AnyJaxpr] = weakref.WeakSet()
-        self.promotions = -1
 
 
 _checks = _Checks()
@@ -60,7 +58,9 @@ class UsersEscapeGuard(EscapeGuard):
         self.complain_again()
         watch, token = Watch(fn), _is_watching.set(True)
         try:
-            result = trace(watch.function)
+            with census.watching():
+                result = trace(watch.function)
+                has_tracers = watch.has_tracers()
         finally:
             _is_watching.reset(token)
 
@@ -68,7 +68,7 @@ class UsersEscapeGuard(EscapeGuard):
             return watch.made(chain[-1]) and _was_stored_by_user(chain)
 
         reach = _STRICT_REACH if state.strict else _REACH
-        if watch.may_have_survivors() and (found := find_escape(fn, is_wanted, reach)):
+        if has_tracers and (found := find_escape(fn, is_wanted, reach)):
             if state.strict:
                 self.complain(*found, TracerEscapeError)
             _checks.warned.add(definition)
@@ -86,11 +86,9 @@ def refuse_escapes_from(bodies: Sequence[AnyJaxpr]) -> None:
     """
     if all(body in _checks.clean_bodies for body in bodies):
         return
-    promotions = guard.promotions()
     if message := _escape_from(set(map(source_of, bodies))):
         raise TracerEscapeError(message)
     _checks.clean_bodies.update(bodies)
-    _checks.promotions = promotions
 
 
 def _escape_from(sources: set[str]) -> str | None:
@@ -99,8 +97,8 @@ def _escape_from(sources: set[str]) -> str | None:
     def is_escape(chain: list[Any]) -> bool:
         return not sources.isdisjoint(sources_of(chain[-1])) and _was_stored_by_user(chain)
 
-    recent = guard.tracers_since(_checks.promotions)
-    if all(sources.isdisjoint(sources_of(tracer)) for tracer in recent):
+    census.watch_for_good()
+    if all(sources.isdisjoint(sources_of(tracer)) for tracer in census.living_tracers()):
         return None
     roots = [
         Locals(dict(frame.f_locals))
