@@ -1,8 +1,7 @@
 """All that `nnx.jit` needs of Flax beyond its public API. It is tried once, before it is used."""
 
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax
@@ -14,11 +13,20 @@ from safetrain._jax.stages import shardings_of
 from safetrain._types import Function, Kwargs
 
 flax_jit: Function = nnx.jit  # As it is before `install()` rebinds the name.
-value_and_metadata = operator.attrgetter("_raw_value", "_var_metadata")
 # `set_raw_value` checks the trace level twice, which takes as long as all the rest of a step.
 set_value: Callable[[nnx.Variable, object], None] = getattr(
     vars(nnx.Variable).get("_raw_value"), "__set__", nnx.Variable.set_raw_value
 )
+
+
+def values_and_metadata(variables: Sequence[Any]) -> list[object]:
+    """The value of each Variable, and then the metadata of each."""
+    return [x._raw_value for x in variables] + [x._var_metadata for x in variables]
+
+
+def module_states(states: Sequence[Any]) -> list[object]:
+    """What Flax compares of the `PytreeState` that each module has."""
+    return [(x._initializing, x._is_setup) for x in states]
 
 
 def is_plainly_set(variable: nnx.Variable) -> bool:
@@ -52,8 +60,9 @@ def flax_is_as_assumed() -> bool:
             set_value(variable, value := np.ones(()))
             wrapper = flax_jit(lambda variable: "result", graph=True, graph_updates=True)
             pure, _ = replace_jax_jit(wrapper, unjitted)
-            raw, metadata = value_and_metadata(variable)
+            raw, metadata = values_and_metadata([variable])
             is_read = raw is value and metadata == variable.get_metadata()
+            is_read &= module_states([nnx.pytreelib.PytreeState(True, False)]) == [(True, False)]
             return is_read and wrapper(variable) == calls[0][2] == "result"
     except (AttributeError, LookupError, TypeError, ValueError):
         return False

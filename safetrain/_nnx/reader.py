@@ -7,6 +7,7 @@ every attribute, item and piece of metadata again, of whichever model it is give
 """
 
 import collections
+import functools
 import itertools
 import operator
 import types
@@ -17,18 +18,19 @@ import jax
 from flax import nnx
 
 from safetrain._compile.keys import compared_fields, is_plain
-from safetrain._nnx.internals import value_and_metadata
+from safetrain._nnx.internals import module_states, values_and_metadata
 from safetrain._types import Function, PyTree
 
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
-Opener = Callable[[Sequence[Any], tuple], Iterable[object]]
-"""Takes objects of one kind, and what was noted about them, to their children."""
+Children = Callable[[Sequence[Any]], list[object]]
+"""Takes objects of one kind to their children."""
+Opener = Callable[[tuple], Children]
+"""Takes what was noted about some objects to the function that opens them."""
 
 # A container that holds itself would go on for ever.
 _MOST_STEPS, _MOST_OBJECTS = 1000, 2_000_000
 _LONG = 32
 _one_level = jax.tree_util.default_registry.flatten_one_level
-_joined = itertools.chain.from_iterable
 
 
 class Unreadable(Exception):
@@ -46,8 +48,8 @@ class _Opening(NamedTuple):
     """Appends the children of some objects to the list of all objects.
 
     Attributes:
-        places: Of the objects to open. A dict comes once for each of its keys.
-        noted: The keys of dicts, or the lengths of sequences.
+        places: Of the objects to open.
+        noted: The keys of each dict, or the length of each sequence.
         typed: Which children must be of a known type: all but the leaves.
         kinds: Those types.
     """
@@ -69,7 +71,6 @@ class ReadingPlan(NamedTuple):
         statics: All else that has no children.
         nodes: Each module and Variable, once.
         repeats: Each further place of a module or Variable, with its first place.
-        dicts: Each dict, with its length.
     """
 
     steps: tuple[_Opening, ...]
@@ -77,7 +78,6 @@ class ReadingPlan(NamedTuple):
     statics: tuple[int, ...]
     nodes: tuple[int, ...]
     repeats: tuple[tuple[int, int], ...]
-    dicts: tuple[tuple[int, int], ...]
 
 
 class Reader:
@@ -93,31 +93,31 @@ class Reader:
         self.plan, self.holders = plan, holders
         self.leaves, self.statics = picker(plan.leaves), picker(plan.statics)
         self.nodes = picker(plan.nodes)
-        self._steps = [(picker(step.places), *step) for step in plan.steps]
+        self._steps = [
+            (picker(step.places), step.opener(step.noted), _typed_ones(step.typed), step.kinds)
+            for step in plan.steps
+        ]
         self._repeats = [picker([pair[i] for pair in plan.repeats]) for i in (0, 1)]
-        self._dicts = picker([place for place, _ in plan.dicts])
-        self._num_items = sum(length for _, length in plan.dicts)
 
     def read(self, arguments: object) -> list[object] | None:
         """Every object in `arguments`, or None if they have another structure."""
         objects = [arguments]
-        for pick, opener, _, noted, typed, kinds in self._steps:
-            try:
-                children = list(opener(pick(objects), noted))
-            except (LookupError, AttributeError):
-                return None
-            others = children if len(kinds) == len(typed) else itertools.compress(children, typed)
-            if list(map(type, others)) != kinds:
-                return None
-            objects += children
+        try:
+            for pick, children_of, typed_ones, kinds in self._steps:
+                children = children_of(pick(objects))
+                if [*map(type, typed_ones(children) if typed_ones else children)] != kinds:
+                    return None
+                objects += children
+        except (LookupError, AttributeError):
+            return None
         nodes, (later, first) = self.nodes(objects), self._repeats
-        is_same = (
-            # No key was missing, so if the total is the same, no dict has a new key.
-            sum(map(len, self._dicts(objects))) == self._num_items
-            and len(set(map(id, nodes))) == len(nodes)
-            and all(map(operator.is_, later(objects), first(objects)))
-        )
-        return objects if is_same else None
+        is_shared_alike = all(map(operator.is_, later(objects), first(objects)))
+        return objects if is_shared_alike and len({*map(id, nodes)}) == len(nodes) else None
+
+
+def _typed_ones(typed: tuple[bool, ...]) -> Picker | None:
+    """Takes children to those that must be of a known type. None if all must."""
+    return None if all(typed) else picker([i for i, is_typed in enumerate(typed) if is_typed])
 
 
 def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Sequence[object]]:
@@ -135,7 +135,8 @@ def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Seque
     nodes: dict[int, int] = {}
     holders: dict[int, tuple[int, str | None]] = {}
     owners: dict[int, int] = {}  # The place of each module, by that of its dict.
-    statics, repeats, dicts, done = [], [], [], 0
+    metadata: set[int] = set()
+    statics, repeats, done = [], [], 0
     while done < len(objects):
         groups: dict[Opener, list[int]] = collections.defaultdict(list)
         for place, item in enumerate(objects[done:], done):
@@ -143,7 +144,7 @@ def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Seque
                 leaves[tracers[id(item)]] = place
             elif id(item) in nodes:
                 repeats.append((place, nodes[id(item)]))
-            elif (opener := _opener(item)) is None:
+            elif (opener := _opener(item)) is None or (place in metadata and _is_plain_data(item)):
                 statics.append(place)
             else:
                 groups[opener].append(place)
@@ -151,21 +152,21 @@ def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Seque
                     nodes[id(item)] = place
         done = len(objects)
         for opener, places in groups.items():
-            start, noted = len(objects), []
+            start, noted = len(objects), list[Any]()
             if opener is _items:
-                dicts += [(place, len(objects[place])) for place in places]
-                noted = [key for place in places for key in objects[place]]
-                places = [place for place in places for _ in objects[place]]
-                for child, (place, key) in enumerate(zip(places, noted, strict=True), start):
+                noted = [tuple(objects[place]) for place in places]
+                items = ((place, key) for place in places for key in objects[place])
+                for child, (place, key) in enumerate(items, start):
                     if place in owners:
                         holders[child] = owners[place], key
             elif opener is _sequences:
                 noted = [len(objects[place]) for place in places]
             elif opener is _variables:
-                holders.update((start + 2 * i, (place, None)) for i, place in enumerate(places))
+                holders.update((start + i, (place, None)) for i, place in enumerate(places))
+                metadata.update(range(start + len(places), start + 2 * len(places)))
             elif opener is _modules:
                 owners.update(enumerate(places, start))
-            children = list(opener(picker(places)(objects), tuple(noted)))
+            children = opener(tuple(noted))(picker(places)(objects))
             typed = tuple(id(child) not in tracers for child in children)
             kinds = list(map(type, itertools.compress(children, typed)))
             steps.append(_Opening(opener, tuple(places), tuple(noted), typed, kinds))
@@ -176,7 +177,7 @@ def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Seque
         raise Unreadable
     in_order = tuple(leaves[i] for i in range(len(leaves)))
     plan = ReadingPlan(
-        tuple(steps), in_order, tuple(statics), tuple(nodes.values()), tuple(repeats), tuple(dicts)
+        tuple(steps), in_order, tuple(statics), tuple(nodes.values()), tuple(repeats)
     )
     reader = Reader(plan, holders)
     return reader, reader.statics([x.copy() if type(x) in (list, dict) else x for x in objects])
@@ -210,35 +211,57 @@ def _is_plain_data(container: list | dict) -> bool:
 
 
 def _one_child_each(child_of: Function) -> Opener:
-    return lambda objects, _: map(child_of, objects)
+    return lambda _: lambda objects: [*map(child_of, objects)]
 
 
-def _variables(variables: Sequence[nnx.Variable], _: tuple) -> Iterable[object]:
-    return _joined(map(value_and_metadata, variables))
+def _variables(_: tuple) -> Children:
+    return values_and_metadata
 
 
-def _items(dicts: Sequence[dict], keys: tuple[Hashable, ...]) -> Iterable[object]:
-    return map(operator.getitem, dicts, keys)
+def _items(keys: tuple[tuple[Hashable, ...], ...]) -> Children:
+    getters = [operator.itemgetter(*each) if len(each) > 1 else _few_items(each) for each in keys]
+    total = sum(map(len, keys))
+
+    def children(dicts: Sequence[dict]) -> list[object]:
+        if sum(map(len, dicts)) != total:  # Otherwise, if no key is missing, none is new.
+            raise KeyError
+        return _joined(map(operator.call, getters, dicts))
+
+    return children
 
 
-def _sequences(sequences: Sequence[list | tuple], lengths: tuple[int, ...]) -> Iterable[object]:
-    if tuple(map(len, sequences)) != lengths:
-        raise IndexError
-    return _joined(sequences)
+def _few_items(keys: tuple[Hashable, ...]) -> Callable[[dict], Sequence[object]]:
+    return lambda items: [items[key] for key in keys]
 
 
-def _pytrees(nodes: Sequence[PyTree], _: tuple) -> Iterable[object]:
-    for node, (children, static) in zip(nodes, map(_one_level, nodes), strict=True):
-        yield tuple(children)
+def _sequences(lengths: tuple[int, ...]) -> Children:
+    def children(sequences: Sequence[list | tuple]) -> list[object]:
+        if tuple(map(len, sequences)) != lengths:
+            raise IndexError
+        return _joined(sequences)
+
+    return children
+
+
+def _pytrees(_: tuple) -> Children:
+    def parts(node: PyTree) -> tuple[object, object]:
+        children, static = _one_level(node)
         # A node that is its own static part must not be opened again.
-        yield jax.tree.structure(node) if static is node else static
+        return tuple(children), jax.tree.structure(node) if static is node else static
+
+    return lambda nodes: _joined(map(parts, nodes))
+
+
+def _joined(sequences: Iterable[Sequence[object]]) -> list[object]:
+    return functools.reduce(operator.iadd, sequences, [])
 
 
 _modules = _one_child_each(vars)
 _records = _one_child_each(compared_fields)
 _BY_TYPE: dict[type, Opener] = {
-    # Each module has such a state. This gives what `_pytrees` would, in a fraction of the time.
-    nnx.pytreelib.PytreeState: _one_child_each(operator.attrgetter("initializing", "is_setup")),
+    # These two give what `_pytrees` would, in a fraction of the time.
+    nnx.pytreelib.PytreeState: lambda _: module_states,
+    nnx.State: _one_child_each(operator.attrgetter("raw_mapping")),
     dict: _items,
     list: _sequences,
     tuple: _sequences,

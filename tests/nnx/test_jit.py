@@ -319,7 +319,7 @@ def test_it_can_be_pickled_and_copied():
 
 
 def test_a_flax_that_has_changed_gets_its_own_jit(monkeypatch, caplog):
-    monkeypatch.setattr(internals, "value_and_metadata", lambda variable: variable._renamed)
+    monkeypatch.setattr(internals, "values_and_metadata", lambda each: each[0]._renamed)
     internals.flax_is_as_assumed.cache_clear()
     try:
         step = nnx.jit(forward)
