@@ -17,6 +17,7 @@ from safetrain._training.chunks import Chunk, Grouping
 from safetrain._training.device_state import DeviceState
 from safetrain._training.history import Measured
 from safetrain._training.objective import FrozenArraysChange, Objective, OnNan, Report
+from safetrain._training.products import one_at_a_time
 from safetrain._types import Args, Function, Kwargs, PyTree
 from safetrain.errors import InvalidArgumentError
 
@@ -34,6 +35,7 @@ class Engine:
     Args:
         ahead: How many dispatches may be waiting on the device.
         metric_size: How many numbers the metrics of one step have.
+        factored_bytes: How much of a step's gradient can be checked through its factors.
 
     Attributes:
         grouping: How many steps a chunk of training data may have.
@@ -42,7 +44,12 @@ class Engine:
     """
 
     def __init__(
-        self, objective: Objective, state: DeviceState, ahead: int, metric_size: int
+        self,
+        objective: Objective,
+        state: DeviceState,
+        ahead: int,
+        metric_size: int,
+        factored_bytes: int,
     ) -> None:
         self._objective, self._placement, self._state = objective, state.placement, state
         self._ahead, self.healthy = ahead, True
@@ -52,6 +59,9 @@ class Engine:
         most = max(1, min(most, _REPORTED_NUMBERS // metric_size))
         self.grouping = Grouping(most, stalls, gathers=is_small and state.placement.mesh is None)
         self._on_nan = OnNan.SELECT if stalls else OnNan.REPLAY if is_small else OnNan.BRANCH
+        is_mostly_factored = 2 * factored_bytes > sum(x.nbytes for x in state.carry.trainable)
+        if self._on_nan is OnNan.BRANCH and is_mostly_factored:
+            self._on_nan = OnNan.BRANCH_ON_FACTORS
         self._ok = state.placement.copy_in(np.True_)
         self._structure = None
         self._bind()
@@ -102,6 +112,8 @@ class Engine:
         self._structure = state.structure
         training: Kwargs = {"donate_argnums": (0, 1)}
         evaluation = {}
+        if self._on_nan is OnNan.BRANCH_ON_FACTORS:
+            training["compiler_options"] = one_at_a_time()
         if self._placement.mesh is not None:
             whole = self._ok.sharding
             training["out_shardings"] = [x.sharding for x in state.leaves], whole, whole

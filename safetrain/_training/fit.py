@@ -24,6 +24,7 @@ from safetrain._training.model import split_model
 from safetrain._training.objective import Objective
 from safetrain._training.placement import Placement
 from safetrain._training.plan import Plan
+from safetrain._training.products import factored_bytes
 from safetrain._training.result import FitResult
 from safetrain._training.run import FitRun
 from safetrain._training.user_functions import Callback, LossFn, WeightFn, check_functions
@@ -176,7 +177,10 @@ def fit(
             refuse_ambiguous_list(data, "data", loss)
             refuse_ambiguous_list(validation_data, "validation_data", loss)
         with placement.active():
-            shapes = objective.trace(state.carry, state.frozen, training.first_batch()).metrics
+            trace = objective.trace(state.carry, state.frozen, training.first_batch())
+            shapes, is_averaged = trace.metrics, accumulate > 1 or weight_fn is not None
+            is_on_one_cpu = placement.mesh is None and jax.default_backend() == "cpu"
+            factored = factored_bytes(trace.jaxpr) if is_on_one_cpu and not is_averaged else 0
             metric_size = sum(map(math.prod, shapes.values()))
             if validation is not None:
                 with refusing_several_sets(validation_data, training):
@@ -185,7 +189,7 @@ def fit(
                     )
                 shapes |= {f"val_{name}": shape for name, shape in trace.metrics.items()}
         plan.check_monitor(shapes)
-        engine = Engine(objective, state, prefetch, metric_size)
+        engine = Engine(objective, state, prefetch, metric_size, factored)
         stack.callback(engine.release)
         checkpoints = None
         if checkpoint_dir is not None:

@@ -1,5 +1,6 @@
 """One optimizer step, as a pure function of arrays."""
 
+import contextlib
 import enum
 import functools
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from safetrain._jax.jaxprs import AnyJaxpr
-from safetrain._training.carried import all_finite, cast_to_carry_types, in_space, select
+from safetrain._training.carried import cast_to_carry_types, in_space, select
 from safetrain._training.loss import BatchResult, Extra, Loss, Metrics, traced_once
 from safetrain._training.model import Model, Numbered
 from safetrain._training.optimizer import TracedOptimizer
+from safetrain._training.products import Products
 from safetrain._training.user_functions import LossFn, WeightFn
 from safetrain._types import PyTree
 from safetrain.errors import InvalidArgumentError
@@ -68,13 +70,14 @@ class OnNan(enum.Enum):
 
     Attributes:
         BRANCH: Its update is skipped. That needs no second copy of the state.
+        BRANCH_ON_FACTORS: The same, and the gradients of wide layers are computed in the branch.
         SELECT: Its update is computed and dropped. No control flow depends on a value.
         REPLAY: Its update is applied, and the caller starts again from an earlier state. In the
             other modes all updates wait for the check of the gradients, and XLA then spreads them
             over threads, which is slow for a small model.
     """
 
-    BRANCH, SELECT, REPLAY = enum.auto(), enum.auto(), enum.auto()
+    BRANCH, BRANCH_ON_FACTORS, SELECT, REPLAY = range(4)
 
 
 class FrozenArraysChange(Exception):
@@ -127,8 +130,10 @@ class Objective:
         """
         model, arrays, key = self.model, self._arrays(carry, frozen), self._key(carry, 0)
         mean = functools.partial(_mean_over, window=window, key=key, weight_fn=self._weight_fn)
-        step = self._step(carry)
-        changes, (metrics, grads), weight = mean(functools.partial(self._gradient, step), arrays)
+        step, products = self._step(carry), Products()
+        gradient = functools.partial(self._gradient, step)
+        with products.noting() if on_nan is OnNan.BRANCH_ON_FACTORS else contextlib.nullcontext():
+            changes, (metrics, grads), weight = mean(gradient, arrays)
         if thawed := [i for i in changes if i in frozen]:
             raise FrozenArraysChange(thawed)
         loss = metrics["loss"]
@@ -144,7 +149,8 @@ class Objective:
             # From `carry` where possible: a branch updates in place only what it is passed.
             own = self._arrays(carry, {}) | changes
             trained, state = [own[i] for i in model.trained], opt_tree.unflatten(carry.opt_state)
-            trainable, state = self._optimizer.step(grads, loss, state, trained, value_fn)
+            here = products.computed_here(grads)
+            trainable, state = self._optimizer.step(here, loss, state, trained, value_fn)
             rest = {i: own[i] for i in carry.rest}
             trainable, rest = cast_to_carry_types((trainable, rest), carry[:2], "params")
             return Carry(trainable, rest, jax.tree.leaves(state), carry.step + 1, carry.key_data)
@@ -152,7 +158,7 @@ class Objective:
         report = Report(metrics, weight)
         if ok is None:
             return advance(carry), report, None
-        ok &= all_finite((loss, grads) if self._checks_gradients else loss)
+        ok &= products.are_finite([loss, *grads] if self._checks_gradients else [loss])
         if on_nan is OnNan.REPLAY:
             return advance(carry), report, ok
         if on_nan is OnNan.SELECT:

@@ -109,7 +109,7 @@ def _while_finite(
 
     outline = full_step.out_tree.unflatten(full_step.jaxpr.outvars)[1]
     reports = jax.tree.map(lambda x: jnp.zeros((_capacity(groups), *x.aval.shape)), outline)
-    if on_nan is OnNan.BRANCH:
+    if on_nan is not OnNan.REPLAY:
         return take(steps, reports)[1:]
 
     def attempt(trying: PyTree) -> PyTree:
