@@ -1,0 +1,141 @@
+"""What a call does, in counts: our Python frames, full collections and objects visited."""
+
+import dataclasses
+import gc
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import safetrain
+from safetrain._guard import holders
+from safetrain._whose import PACKAGE
+from tests.optional_nnx import nnx
+from tests.probes import gc_not_due, installed, live_bytes
+
+X = np.ones(3, "f")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    scale: object
+
+    def apply(self, x):
+        return jnp.cos(x)
+
+
+def our_frames(call):
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def test_a_repeated_call_under_the_flag_runs_one_frame_of_ours():
+    safetrain.clear_cache()
+    with installed():
+        plain, method = jax.jit(jnp.sin), jax.jit(Config(1).apply)
+        by_position = jax.jit(lambda x, n: x[:n], static_argnums=1)
+        by_name = jax.jit(lambda x, mode: -x if mode == "a" else x, static_argnames="mode")
+        for call in (
+            lambda: plain(X),
+            lambda: method(X),
+            lambda: by_position(X, 2),
+            lambda: by_name(X, mode="a"),
+        ):
+            assert len(our_frames(call)) > 10
+            assert our_frames(call) == ["call"]
+
+
+@pytest.mark.parametrize("wrap", [lambda v: v, lambda v: ((v,), None), Config])
+def test_equal_static_values_of_other_types_or_hashes_keep_their_own_traces(wrap):
+    values = 1, 1.0, True, -1, -2  # The last two have one hash.
+    traced = []
+
+    def fn(x, static):
+        traced.append(repr(static))
+        return x * len(traced)
+
+    jitted = safetrain.jit(fn, static_argnums=1)
+    for _ in range(2):
+        assert [jitted(X, wrap(v))[0] for v in values] == [1, 2, 3, 4, 5]
+    assert traced == [repr(wrap(v)) for v in values]
+
+
+class Shifted(eqx.Module):
+    shift: object = eqx.field(static=True)
+
+
+def full_collections():
+    return gc.get_stats()[2]["collections"]
+
+
+@pytest.mark.parametrize("kind", ["jit", "nnx.jit"])
+@pytest.mark.parametrize("blocks", [1 << 17, 1 << 19])
+def test_a_larger_heap_is_collected_less_often_and_garbage_stays_bounded(kind, blocks, monkeypatch):
+    class Module(nnx.Module if kind == "nnx.jit" else object):
+        def __init__(self, shift):
+            self.shift = shift
+
+    jit, model = (safetrain.jit, Shifted) if kind == "jit" else (safetrain.nnx.jit, Module)
+    forward = jit(lambda model, x: model.shift(x))
+
+    def call(i):
+        table = jnp.full(1 << 16, i, "f")
+        assert forward(model(lambda x: x + table.mean()), X)[0] == i + 1
+
+    call(0)
+    monkeypatch.setattr(sys, "getallocatedblocks", lambda: blocks)
+    with gc_not_due():
+        before, start, most = full_collections(), live_bytes(), 0
+        for i in range(1, 41):
+            call(i)
+            most = max(most, live_bytes() - start)
+        assert full_collections() - before == pytest.approx((40 << 18) / (16 * blocks), abs=1)
+        assert 8 * blocks < most <= 2 * 16 * blocks  # Before jax 0.12, a table is held twice.
+
+
+def test_a_tracer_that_has_grown_old_is_found_without_a_walk_over_the_heap(monkeypatch):
+    kept, young_objects = [], gc.get_objects
+    monkeypatch.delattr(gc, "get_referrers")
+    monkeypatch.setattr(gc, "get_objects", lambda generation: young_objects(generation))
+
+    def fn(x, keeps):
+        kept.extend([x * 2] * keeps)
+        gc.collect()
+        return jax.nn.relu(x)  # Its derivative rule keeps the trace alive.
+
+    safetrain.jit(fn, static_argnums=1)(X, False)
+    with pytest.raises(safetrain.TracerEscapeError, match="kept"):
+        safetrain.jit(fn, static_argnums=1)(X, True)
+    kept.clear()
+
+
+def test_the_search_for_a_tracer_passes_over_the_middle_of_the_users_data(monkeypatch):
+    data, visited, referents = [[i] for i in range(50_000)], [], holders._referents
+    items = set(map(id, data))
+
+    def counting(holder, ends):
+        visited.extend([None] * (id(holder) in items))
+        return referents(holder, ends)
+
+    def fn(x):
+        slope = x * len(data)
+        scale = jax.custom_jvp(lambda y: y * 2)
+        scale.defjvp(lambda primals, tangents: (primals[0] * 2, tangents[0] * slope))
+        return scale(x)
+
+    monkeypatch.setattr(holders, "_referents", counting)
+    np.testing.assert_array_equal(safetrain.jit(fn)(X), 2 * X)
+    assert len(visited) == 2000
