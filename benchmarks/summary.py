@@ -17,18 +17,6 @@ NOISE_BYTES = 1 << 20
 """About how far RSS drifts, up or down, in a process that keeps nothing."""
 
 _MISSING = "not measured"
-# These are not in the cases' declarations, so that they also apply to results that are saved.
-_PROGRAMS = {
-    "radam_digits": "Training an MLP with RAdam",
-    "sweep_numbers": "Sweeping seven hyperparameters",
-    "nnx_step": "Calling a small jitted NNX step",
-    "unchanged": "Calling odeint in a loop",
-    "segmentation": "Running a segmentation network",
-    "sequential": "Training a wide Sequential",
-    "jitted_step": "Accumulating with MultiSteps",
-    "fit_small": "Fitting a small MLP",
-    "fit_large": "Fitting a large MLP",
-}
 
 
 @dataclasses.dataclass
@@ -102,7 +90,7 @@ def line(results: Results, name: str) -> Line:
     ours = compare.contenders(results, table, setting, ours=True)
     common = metrics.find(table, setting, "common")
     return Line(
-        _PROGRAMS.get(name, case["headline"]["label"]),
+        case["headline"]["label"],
         case,
         table,
         common=None if common in compare.disagreements(results, table) else common,

@@ -20,7 +20,7 @@ CASE = Case(
         Target("At most 1.1x the scan's time", "time", 1.1, "scan", EVEN),
         Target("With a short last batch: at most 1.1x the scan's time", "time", 1.1, "scan", SHORT),
     ),
-    headline=Headline("Small fit", EVEN),
+    headline=Headline("Fitting a small MLP", EVEN),
 )
 
 

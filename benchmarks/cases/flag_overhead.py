@@ -15,7 +15,7 @@ CASE = Case(
     plot=("time", "first"),
     targets=(
         *(Target(f"{s}: at most 1.03x a step", "time", 1.03, "well", s) for s in _SETTINGS),
-        *(Target(f"{s}: at most 1.15x a first call", "first", 1.15, "well", s) for s in _SETTINGS),
+        *(Target(f"{s}: at most 1.1x a first call", "first", 1.1, "well", s) for s in _SETTINGS),
     ),
     repeats=5,
 )

@@ -5,7 +5,7 @@ from benchmarks.workloads import glow
 
 CASE = Case(
     "Training Glow: 3 levels of 32 steps",
-    glow.VARIANTS,
+    {**glow.VARIANTS, "floor": "floor: one step in each level, and no loop"},
     columns=(
         "compile",
         "compile_peak",
@@ -17,6 +17,7 @@ CASE = Case(
         "Inverse's error",
     ),
     plot=("compile", "compile_peak", "Temporaries bytes", "time"),
+    unchecked=("floor",),
     tolerance=2e-2,
     seconds=600,
     gib=4,
@@ -38,4 +39,5 @@ CASE = Case(
 
 def build(variant: str, size: Size, setting: str) -> Workload:
     width, batch = size.pick((8, 2), (32, 8), (512, 16 * size.room))
-    return glow.training(variant, width, size.pick(2, 32), batch, size.pick(7, 15, 63))
+    variant, depth = ("common", 1) if variant == "floor" else (variant, size.pick(2, 32))
+    return glow.training(variant, width, depth, batch, size.pick(7, 15, 63))

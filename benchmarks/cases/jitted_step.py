@@ -22,7 +22,7 @@ CASE = Case(
     settings=("radam", "MultiSteps"),
     columns=("time", "array_peak", "Temporaries bytes"),
     plot=("time", "array_peak"),
-    only={"floor": ("radam",), "by_hand": ("MultiSteps",)},
+    only={"by_hand": ("MultiSteps",)},
     unchecked=("floor",),
     tolerance=2e-2,
     targets=tuple(
@@ -32,10 +32,12 @@ CASE = Case(
             ("radam", "at most 1.25x the floor's time", "time", 1.25, "floor"),
             ("MultiSteps", "1.5x undonated Optax's speed", "time", 1 / 1.5, "common"),
             ("MultiSteps", "1.5x donated Optax's speed", "time", 1 / 1.5, "well"),
+            ("MultiSteps", "at most 1x the expert's time", "time", 1, "expert"),
+            ("MultiSteps", "at most 1.1x the floor's time", "time", 1.1, "floor"),
             ("MultiSteps", "at most 1x Optax's peak", "array_peak", 1, "well"),
         ]
     ),
-    headline=Headline("Jitted MultiSteps", "MultiSteps", "array_peak"),
+    headline=Headline("Accumulating with MultiSteps", "MultiSteps", "array_peak"),
     large_arrays=True,
     gib=2,
 )
@@ -59,8 +61,13 @@ def _whole_steps(variant: str, setting: str) -> tuple[Any, list[Any]]:
     return tx.init, [floor if variant == "floor" else step] * _WINDOW
 
 
-def _by_hand() -> tuple[Any, list[Any]]:
-    """The same for a loop that counts in Python, and so leaves the parameters alone until then."""
+def _by_hand(adds_zeros: bool = False) -> tuple[Any, list[Any]]:
+    """The same for a loop that counts in Python, and so leaves the parameters alone until then.
+
+    Args:
+        adds_zeros: Add an update of zero in each other step, as `optax.apply_updates` does after
+            any `MultiSteps`. XLA is kept from seeing that it is zero.
+    """
     adam = updates.optimizer("adam", "by_hand")
 
     def accumulate(state: Any, grads: Any) -> Any:
@@ -71,14 +78,20 @@ def _by_hand() -> tuple[Any, list[Any]]:
         changes, opt_state = adam.update(optax.tree.scale(1 / _WINDOW, total), opt_state)
         return optax.apply_updates(params, changes), (opt_state, optax.tree.zeros_like(total))
 
+    def accumulate_and_add(state: Any, grads: Any) -> Any:
+        params, rest = accumulate(state, grads)
+        zero = jax.numpy.where(rest[0][0].count < 0, 1.0, 0.0)
+        return jax.tree.map(lambda x: x + zero, params), rest
+
     def init(params: Any) -> Any:
         return adam.init(params), optax.tree.zeros_like(params)
 
-    return init, [accumulate] * (_WINDOW - 1) + [apply]
+    return init, [accumulate_and_add if adds_zeros else accumulate] * (_WINDOW - 1) + [apply]
 
 
 def build(variant: str, size: Size, setting: str) -> Workload:
-    init, steps = _by_hand() if variant == "by_hand" else _whole_steps(variant, setting)
+    is_by_hand = setting == "MultiSteps" and variant in ("by_hand", "floor")
+    init, steps = _by_hand(variant == "floor") if is_by_hand else _whole_steps(variant, setting)
     params, grads = (updates.tree(16, size.pick(1 << 14, 1 << 20), seed) for seed in (0, 16))
     start, box = np.array(params["w0"][:1000]), [(params, init(params))]
     donated = () if variant in ("common", "safetrain") else 0

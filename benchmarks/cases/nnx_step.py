@@ -20,11 +20,19 @@ CASE = Case(
     targets=(
         Target("Training: 5x nnx.jit's speed", "time", 1 / 5, "common", _TRAIN),
         Target("Training: at most 1.25x jit_partial's time", "time", 1.25, "well", _TRAIN),
+        Target(
+            "Training, donated: at most 1.1x the expert's time",
+            "time",
+            1.1,
+            "expert",
+            _TRAIN,
+            "safetrain_donated",
+        ),
         Target("Training: no full collection", _FULL, 0, None, _TRAIN),
         Target("Forward: 5x nnx.jit's speed", "time", 1 / 5, "common", _FORWARD),
     ),
     in_quick=True,
-    headline=Headline("NNX step", _TRAIN),
+    headline=Headline("Calling a small jitted NNX step", _TRAIN),
 )
 
 

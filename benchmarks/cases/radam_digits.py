@@ -23,7 +23,7 @@ CASE = Case(
     targets=(Target("0 compiles a step", "compiles", 0),),
     tolerance=2e-2,
     in_quick=True,
-    headline=Headline("RAdam loop"),
+    headline=Headline("Training an MLP with RAdam"),
 )
 _BATCHES, _ROWS = 11, 128
 

@@ -22,7 +22,7 @@ CASE = Case(
     plot=("time", "first"),
     targets=(Target("At most 1x jax.jit(model.apply)'s time", "time", 1, "well"),),
     in_quick=True,
-    headline=Headline("Stored output"),
+    headline=Headline("Running a segmentation network"),
     large_arrays=True,
     gib=2,
 )

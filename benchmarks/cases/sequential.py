@@ -23,8 +23,7 @@ CASE = Case(
         Target("No array outlives a step", "live_growth", 0),
         Target("At most 1x un-jitted nn.Sequential's time", "time", 1, "common"),
     ),
-    in_quick=True,
-    headline=Headline("Sequential"),
+    headline=Headline("Training a wide Sequential"),
     large_arrays=True,
 )
 

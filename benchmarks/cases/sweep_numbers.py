@@ -31,7 +31,7 @@ CASE = Case(
     tolerance=1e-2,
     side_by_side=True,
     in_quick=True,
-    headline=Headline("Parameter sweep", "Linen"),
+    headline=Headline("Sweeping seven hyperparameters", "Linen"),
 )
 
 

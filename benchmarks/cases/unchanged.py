@@ -27,7 +27,7 @@ CASE = Case(
     repeats=1,
     side_by_side=True,
     in_quick=True,
-    headline=Headline("Unchanged script", "odeint"),
+    headline=Headline("Calling odeint in a loop", "odeint"),
 )
 
 
@@ -42,6 +42,6 @@ def build(variant: str, size: Size, setting: str) -> Workload:
     warm_up = 8 if setting.startswith("optax") else 3
     steps = {"common": size.pick(4, 6), "safetrain": size.pick(60, 100)}.get(variant)
     if steps and CASE.headline and setting == CASE.headline.setting:
-        # The summary compares what the two keep, so they run for as many rounds.
-        steps = size.pick(12, 40, 20)
+        # A slow leak shows in RSS only over hundreds of rounds.
+        steps = size.pick(12, 40, 20) if variant == "common" else size.pick(100, 400, 200)
     return Workload(one_round, steps, warm_up=warm_up, check_early=True)

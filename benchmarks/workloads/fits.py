@@ -14,6 +14,7 @@ VARIANTS = {
     "well": "a jitted, donated loop",
     "safetrain": "safetrain.fit",
 }
+_LEAST_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def fitter(variant: str, widths: list[int], epochs: int, batch: int) -> Callable[[Any], Any]:
@@ -27,8 +28,12 @@ def fitter(variant: str, widths: list[int], epochs: int, batch: int) -> Callable
         return lambda data: scan(params, data, epochs)
     if variant == "safetrain_step":
         return _stepping(safetrain.train_step(mlp.loss, tx), params, epochs, batch)
-    donates = variant == "well"
-    step = jax.jit(loops.sgd_step(mlp.loss, tx), donate_argnums=0 if donates else ())
+    donates = variant != "common"
+    step = jax.jit(
+        loops.sgd_step(mlp.loss, tx),
+        donate_argnums=0 if donates else (),
+        compiler_options=_LEAST_MEMORY if variant == "scheduled" else None,
+    )
     return lambda data: loops.hand_fit(step, params, tx, data, epochs, batch, donates)
 
 
