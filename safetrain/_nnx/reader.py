@@ -144,7 +144,7 @@ def survey(arguments: object, tracers: Mapping[int, int]) -> tuple[Reader, Seque
                 leaves[tracers[id(item)]] = place
             elif id(item) in nodes:
                 repeats.append((place, nodes[id(item)]))
-            elif (opener := _opener(item)) is None or (place in metadata and _is_plain_data(item)):
+            elif (opener := _opener(item)) is None or (place in metadata and _has_flags_only(item)):
                 statics.append(place)
             else:
                 groups[opener].append(place)
@@ -204,6 +204,11 @@ def _opener(item: Any) -> Opener | None:
         return None if node[1] is item and kind.__module__.startswith("flax.") else _pytrees
     is_record = compared_fields(item) is not None and not kind.__module__.startswith("flax.")
     return _records if is_record else None
+
+
+def _has_flags_only(metadata: dict[str, object]) -> bool:
+    """Such metadata is compared whole, with a copy. With numbers, `==` would take 1.0 for 1."""
+    return all(type(x) in (bool, str, types.NoneType) for x in metadata.values())
 
 
 def _is_plain_data(container: list | dict) -> bool:
