@@ -1,8 +1,11 @@
 """Walk over Python objects, along the references that they hold."""
 
+import collections
 import gc
+import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 
 def walk(
@@ -29,6 +32,23 @@ def walk(
     yield from add(roots, None)
     for holder in found:
         yield from add(children(holder), holder)
+
+
+def tracked_objects(kinds: set[type], generations: Iterable[int]) -> list[Any]:
+    """The objects of those exact types in those generations of the garbage collector.
+
+    The collector also lists a tuple that another thread is still filling, which fails there with a
+    `SystemError` if we refer to it. So one call lists, filters and lets go, without leaving C.
+    """
+    listed, found = list[object](), list[Any]()
+    wanted = itertools.compress(listed, map(kinds.__contains__, map(type, listed)))
+    steps = itertools.chain(
+        map(listed.extend, map(gc.get_objects, generations)),
+        map(found.extend, [wanted]),
+        map(list.clear, [listed]),
+    )
+    collections.deque(steps, maxlen=0)
+    return found
 
 
 def owned_by(value: object) -> Iterable[object]:

@@ -9,9 +9,10 @@ import functools
 import gc
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from jax.core import Tracer
+
+from safetrain._heap import tracked_objects
 
 _watchers: list[None] = []
 _promoted = weakref.WeakValueDictionary[int, Tracer]()
@@ -30,12 +31,12 @@ def watching() -> Iterator[None]:
 def watch_for_good() -> None:
     """For a caller that comes after the trace. This finds the tracers that are old already."""
     _add_watcher()
-    _note(_tracers_among(gc.get_objects()))
+    _note(_tracers_in(0, 1, 2))
 
 
 def living_tracers() -> list[Tracer]:
     """All tracers that were made since the watch began and still exist, and perhaps others."""
-    young = _young_tracers()  # First, since a collection may run in between.
+    young = _tracers_in(0, 1)  # First, since a collection may run in between.
     return young + [x for ref in _promoted.valuerefs() if (x := ref()) is not None]
 
 
@@ -47,7 +48,7 @@ def _add_watcher() -> None:
 
 def _before_collection(phase: str, info: dict[str, int]) -> None:
     if _watchers and phase == "start" and info["generation"]:
-        _note(_young_tracers())
+        _note(_tracers_in(0, 1))
 
 
 def _note(tracers: list[Tracer]) -> None:
@@ -55,13 +56,8 @@ def _note(tracers: list[Tracer]) -> None:
         _promoted[id(tracer)] = tracer
 
 
-def _young_tracers() -> list[Tracer]:
-    return _tracers_among(gc.get_objects(0) + gc.get_objects(1))
-
-
-def _tracers_among(objects: list[Any]) -> list[Tracer]:
+def _tracers_in(*generations: int) -> list[Tracer]:
     subclasses: list[type] = [Tracer]
     for kind in subclasses:
         subclasses += kind.__subclasses__()
-    kinds = set(subclasses[1:])
-    return [] if kinds.isdisjoint(map(type, objects)) else [x for x in objects if type(x) in kinds]
+    return tracked_objects(set(subclasses[1:]), generations)

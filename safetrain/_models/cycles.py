@@ -12,6 +12,7 @@ import traceback
 import types
 from collections.abc import Iterator
 
+from safetrain._heap import tracked_objects
 from safetrain._jax.traces import is_staging
 from safetrain._models.optional_nnx import nnx
 
@@ -55,7 +56,7 @@ def _break_cycles() -> None:
     if gc.get_count()[0] > _MOST_SEARCHED:  # Without collections, all objects stay young.
         return
     inner = nnx.traversals.flatten_to_sequence.__code__.co_consts
-    functions = [x for x in gc.get_objects(0) if type(x) is types.FunctionType]
+    functions = tracked_objects({types.FunctionType}, [0])
     is_running = _runs_in_any_thread(nnx.traversals.flatten_to_sequence.__code__)
     for function in () if is_running else functions:
         if any(function.__code__ is code for code in inner):
