@@ -35,7 +35,7 @@ def open_folder() -> None:
 def _remove_when_this_process_ends(folder: str) -> None:
     """A signal skips `atexit`, and the handlers are the script's. So a shell waits on a pipe."""
     theirs, ours = os.pipe()
-    _pipes.callback(os.close, ours)
+    _pipes.callback(_close_if_still, ours, os.fstat(ours))
     with open(theirs, "rb") as pipe:
         subprocess.call(
             ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, folder],
@@ -46,12 +46,18 @@ def _remove_when_this_process_ends(folder: str) -> None:
         )
 
 
+def _close_if_still(descriptor: int, pipe: os.stat_result) -> None:
+    """The script may have closed every descriptor, and opened a file of its own in this one."""
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.fstat(descriptor), pipe):
+            os.close(descriptor)
+
+
 def close_folder() -> None:
     if state.report_folder is not None and state.collector == os.getpid():
         shutil.rmtree(state.report_folder, ignore_errors=True)
         state.report_folder = None
-        with contextlib.suppress(OSError):  # The script may have closed every descriptor.
-            _pipes.close()
+        _pipes.close()
 
 
 def of_workers() -> list[Findings]:

@@ -39,3 +39,16 @@ except ChildProcessError:
     print("no child")
 """
     assert python(*REPORT, code).stdout == python("-c", code).stdout
+
+
+def test_a_file_that_takes_the_pipes_descriptor_is_not_closed(tmp_path):
+    code = f"""
+import os
+os.chdir({str(tmp_path)!r})
+os.closerange(3, 256)
+files = [open(str(i), "w") for i in range(4)]
+for file in files:
+    file.write("results")
+"""
+    python(*REPORT, code)
+    assert [(tmp_path / str(i)).read_text() for i in range(4)] == ["results"] * 4
