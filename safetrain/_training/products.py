@@ -97,9 +97,10 @@ def one_at_a_time() -> dict[str, str]:
 
 def factored_bytes(gradient: jaxprs.AnyJaxpr) -> int:
     """How much of what this jaxpr returns is thin products."""
-    products, sizes, (jaxpr, consts) = Products(), list[int](), jaxprs.open_jaxpr(gradient)
+    sizes, (jaxpr, consts) = list[int](), jaxprs.open_jaxpr(gradient)
 
     def measure(*args: jax.Array) -> None:
+        products = Products()  # It holds tracers, and so must end with the trace.
         with products.noting():
             results = jax.core.eval_jaxpr(jaxpr, consts, *args)
         sizes.extend(x.size * x.dtype.itemsize for x in results if x in products)

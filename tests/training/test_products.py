@@ -36,7 +36,8 @@ def by_hand(loss_fn, data, tx):
 
 def test_it_trains_as_a_loop_does():
     tx = optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(1.0, momentum=0.9))
-    result = train(loss, X, tx)
+    with jax.checking_leaks():
+        result = train(loss, X, tx)
     np.testing.assert_allclose(result.params, by_hand(loss, X, tx), atol=1e-7)
     assert abs(result.params[0] - PARAMS[0]).max() > 1e-5
 
