@@ -1,8 +1,10 @@
 """What a call does, in counts: our Python frames, full collections and objects visited."""
 
+import collections
 import dataclasses
 import gc
 import sys
+import threading
 
 import equinox as eqx
 import jax
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import safetrain
-from safetrain._guard import holders
+from safetrain._guard import census, holders
 from safetrain._whose import PACKAGE
 from tests.optional_nnx import nnx
 from tests.probes import gc_not_due, installed, live_bytes
@@ -73,6 +75,42 @@ def test_equal_static_values_of_other_types_or_hashes_keep_their_own_traces(wrap
     assert traced == [repr(wrap(v)) for v in values]
 
 
+def test_a_nested_namedtuple_is_not_taken_for_the_tuple_that_it_equals():
+    size = collections.namedtuple("Size", "width height")
+    jitted = safetrain.jit(lambda config: getattr(config.scale, "height", 0), static_argnums=0)
+    assert [jitted(Config(scale)) for scale in ((2, 3), size(2, 3))] == [0, 3]
+
+
+def test_looking_for_tracers_does_not_break_a_tuple_that_another_thread_is_filling():
+    done, errors = threading.Event(), []
+
+    def load():
+        while not done.is_set():
+            try:
+                tuple(str(i) for i in range(123))
+            except SystemError as error:
+                errors.append(error)
+
+    def errors_beside(look):
+        errors.clear()
+        done.clear()
+        thread, interval = threading.Thread(target=load), sys.getswitchinterval()
+        sys.setswitchinterval(1e-5)
+        thread.start()
+        try:
+            for _ in range(2000):
+                look()
+        finally:
+            done.set()
+            thread.join()
+            sys.setswitchinterval(interval)
+        return len(errors)
+
+    gc.collect()
+    assert errors_beside(lambda: [sum(range(50)) for _ in gc.get_objects(0)[-200:]])
+    assert not errors_beside(census.living_tracers)
+
+
 class Shifted(eqx.Module):
     shift: object = eqx.field(static=True)
 
@@ -94,6 +132,7 @@ def test_a_larger_heap_is_collected_less_often_and_garbage_stays_bounded(kind, b
     def call(i):
         table = jnp.full(1 << 16, i, "f")
         assert forward(model(lambda x: x + table.mean()), X)[0] == i + 1
+        forward(model(jnp.sin), X)  # The latest model is not the one that was dropped.
 
     call(0)
     monkeypatch.setattr(sys, "getallocatedblocks", lambda: blocks)

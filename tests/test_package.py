@@ -26,7 +26,7 @@ LAYERS = [
     {"_compile"},
     {"_guard"},
     {"_jax"},
-    {"_types", "_heap", "_whose", "_support", "errors"},
+    {"_types", "_heap", "_whose", "_tracebacks", "_support", "errors"},
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

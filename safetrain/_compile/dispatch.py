@@ -25,7 +25,7 @@ from safetrain._compile.runnable import miss
 from safetrain._compile.specialization import Prepared, Specialization
 from safetrain._compile.summary import JaxFunction
 from safetrain._compile.tracing import TracedCall, jit_once
-from safetrain._compile.weak_trees import StaticObjects
+from safetrain._compile.weak_trees import StaticObjects, may_be_garbage
 from safetrain._guard.guard import unguarded
 from safetrain._jax.edits import as_unjitted
 from safetrain._jax.jaxprs import has_unusable_donation
@@ -297,11 +297,11 @@ class Dispatcher:
         return any(x.summary.trees.objects.ids != objects.ids for x in self.specializations())
 
     def _free_dropped_models(self, call: Call) -> None:
-        """The user may have dropped the last heavy model, if this call brings another."""
+        """The user may have dropped each heavy model that this call does not bring."""
         earlier = (each.summary.trees.objects for each in self.specializations())
-        heavy = [objects for objects in earlier if objects.is_heavy]
-        if heavy and not heavy[-1].ids <= StaticObjects(call.signature.tree).ids:
-            heavy[-1].may_be_garbage()
+        if heavy := [objects for objects in earlier if objects.uncounted_bytes]:
+            present = StaticObjects(call.signature.tree).ids
+            may_be_garbage(objects for objects in heavy if not objects.ids <= present)
 
     def _leave_to_jax(self, failed: Specialization, jitted: jax.stages.Wrapped) -> None:
         failed.use_jax(JaxFunction(jitted, jitted))

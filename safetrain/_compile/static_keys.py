@@ -1,7 +1,7 @@
 """Keys that equal a call's static arguments, without keeping those alive.
 
-A call looks up its static arguments as they are, so Python hashes them and walks their tuples in
-C, as JAX does. Only the key that is stored is built here. It has their hash, and in the place of
+A call looks up its static arguments as they are, so Python hashes them in C, as JAX does.
+Only the key that is stored is built here. It has their hash, and in the place of
 each value a stand-in that equals the value.
 """
 
@@ -95,20 +95,26 @@ def _by_parts(value: Any, owners: list[object], keeps_equals: bool) -> object:
     """Take a container apart, so that an equal one built for each call still hits."""
     kind = type(value)
     stand_in = functools.partial(_stand_in, owners=owners, keeps_equals=keeps_equals)
+    if kind is tuple and [*map(type, value)] == [tuple, PyTreeDef]:
+        # A flattened pytree, as Equinox passes. No namedtuple would take these tuples' places.
+        return tuple(map(stand_in, value[0])), value[1]
     if kind.__eq__ is tuple.__eq__:
-        items = tuple(map(stand_in, value))
-        return items if kind is tuple else _EqualParts(kind, tuple, items)
+        return _EqualParts(kind, tuple, tuple(map(stand_in, value)))
     if isinstance(value, types.MethodType) and type(value.__self__).__weakrefoffset__:
         owners.append(value.__self__)
         return _EqualParts(
             kind, _method_parts, (Identity(value.__self__), stand_in(value.__func__))
         )
     if (names := compared_names(kind)) is not None:
-        fields = operator.attrgetter(*names) if names else lambda _: ()
-        return _EqualParts(kind, fields, stand_in(fields(value)))
+        fields = operator.attrgetter(*names) if names[1:] else functools.partial(_fields, names)
+        return _EqualParts(kind, fields, tuple(map(stand_in, fields(value))))
     if kind.__name__ == "FrozenDict":
         return _EqualParts(kind, dict, {name: stand_in(item) for name, item in value.items()})
     return None
+
+
+def _fields(names: list[str], record: object) -> tuple[object, ...]:
+    return tuple([getattr(record, name) for name in names])
 
 
 def _method_parts(method: types.MethodType) -> tuple[Identity, object]:

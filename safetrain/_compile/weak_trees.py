@@ -44,25 +44,20 @@ class StaticObjects:
     Attributes:
         ids: Of those objects.
         is_heavy: They lead to large arrays, or to very many other objects.
+        uncounted_bytes: Their size if they are heavy, until `may_be_garbage` has counted it.
     """
 
     def __init__(self, tree: PyTreeDef | tuple[object, ...] = ()) -> None:
         objects = _compared_by_identity(tree)
         nbytes, count = _weigh(objects)
-        self.ids, self._nbytes = frozenset(map(id, objects)), nbytes + _BYTES_AN_OBJECT * count
+        self.ids = frozenset(map(id, objects))
         self.is_heavy = nbytes >= _HEAVY_BYTES or count >= _HEAVY_OBJECTS
+        self.uncounted_bytes = nbytes + _BYTES_AN_OBJECT * count if self.is_heavy else 0
         # With a callback, a reference is cleared before any finalizer runs, on every Python.
         self._refs = [weakref.ref(each, lambda _: None) for each in objects]
 
     def are_alive(self) -> bool:
         return all(ref() is not None for ref in self._refs)
-
-    def may_be_garbage(self) -> None:
-        """Collect, if enough may have been dropped. Device memory does not prompt the collector."""
-        if self.is_heavy and gc.isenabled():
-            _HOOK.garbage_bytes += self._nbytes
-            if _HOOK.garbage_bytes >= _GARBAGE_BYTES_A_BLOCK * sys.getallocatedblocks():
-                gc.collect()
 
     def account_for(self, trees: Iterable[PyTreeDef]) -> bool:
         """Whether all that `trees` keep goes with one of these objects, and can wait to be freed.
@@ -72,6 +67,16 @@ class StaticObjects:
         found = kept_alive_by(trees, lambda item: id(item) not in self.ids)
         hidden = (x for x in found if id(x) not in self.ids)
         return not self.is_heavy and not any(_is_array(x) or _is_closure(x) for x in hidden)
+
+
+def may_be_garbage(replaced: Iterable[StaticObjects]) -> None:
+    """Collect, if enough may have been dropped. Device memory does not prompt the collector."""
+    for objects in replaced:
+        _HOOK.garbage_bytes += objects.uncounted_bytes
+        objects.uncounted_bytes = 0
+    garbage = _HOOK.garbage_bytes
+    if garbage and gc.isenabled() and garbage >= _GARBAGE_BYTES_A_BLOCK * sys.getallocatedblocks():
+        gc.collect()
 
 
 def holds_objects(tree: PyTreeDef) -> bool:

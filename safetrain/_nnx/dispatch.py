@@ -15,7 +15,7 @@ from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.function_state import FunctionState
 from safetrain._compile.lookup import outline_of
 from safetrain._compile.specialization import Specialization
-from safetrain._compile.weak_trees import StaticObjects, WeakTrees
+from safetrain._compile.weak_trees import StaticObjects, WeakTrees, may_be_garbage
 from safetrain._jax.intercept import untransformed
 from safetrain._jax.settings import jit_is_disabled
 from safetrain._models.form import holds_nnx
@@ -158,8 +158,7 @@ class GraphDispatcher:
         statics = getattr(fn, "static_arguments", None)
         if statics and holds_nnx(statics.named):
             raise StaticModule
-        if self._graphs:
-            self._graphs[0].statics.objects.may_be_garbage()
+        may_be_garbage(graph.statics.objects for graph in self._graphs)
         dispatcher = self._only or self._new_dispatcher()
 
         def on_survey(found: Survey | None) -> None:
