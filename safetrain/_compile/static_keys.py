@@ -5,6 +5,7 @@ Only the key that is stored is built here. It has their hash, and in the place o
 each value a stand-in that equals the value.
 """
 
+import contextlib
 import functools
 import operator
 import types
@@ -17,6 +18,7 @@ from jax.tree_util import PyTreeDef
 from safetrain._compile.keys import Identity, compared_names, is_plain
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_DEEPEST = 32  # Comparing takes a Python frame for each level.
 
 
 class StoredKey(tuple[object, ...]):
@@ -71,18 +73,25 @@ class _EqualParts:
         return type(other) is self._kind and self._parts == self._take_apart(other)
 
 
-def _stand_in(value: object, owners: list[object], keeps_equals: bool) -> object:
-    """What equals `value`. Appends to `owners` each object that it refers to weakly."""
+def _stand_in(
+    value: object, owners: list[object], keeps_equals: bool, path: tuple[int, ...] = ()
+) -> object:
+    """What equals `value`. Appends to `owners` each object that it refers to weakly.
+
+    Args:
+        path: The ids of the containers that lead to `value`, which may contain itself.
+    """
     kind: type = type(value)
     if value is None or kind is PyTreeDef:
         return value
     if kind.__eq__ is not object.__eq__:
-        try:
-            parts = _by_parts(value, owners, keeps_equals)
-        except (TypeError, RecursionError):  # Its own hash leaves out a part that has none.
-            parts = None
-        if parts is not None:
-            return parts
+        if id(value) not in path and len(path) < _DEEPEST:
+            inner = functools.partial(
+                _stand_in, owners=owners, keeps_equals=keeps_equals, path=(*path, id(value))
+            )
+            with contextlib.suppress(TypeError):  # Its own hash leaves out a part that has none.
+                if (parts := _by_parts(value, owners, inner)) is not None:
+                    return parts
         is_a_value = kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib")
         if is_a_value or keeps_equals or _holds_only_plain_data(value):
             return _Equal(value, is_weak=False)
@@ -91,10 +100,9 @@ def _stand_in(value: object, owners: list[object], keeps_equals: bool) -> object
     return _Equal(value, is_weak=bool(kind.__weakrefoffset__))
 
 
-def _by_parts(value: Any, owners: list[object], keeps_equals: bool) -> object:
+def _by_parts(value: Any, owners: list[object], stand_in: Callable[[object], object]) -> object:
     """Take a container apart, so that an equal one built for each call still hits."""
     kind = type(value)
-    stand_in = functools.partial(_stand_in, owners=owners, keeps_equals=keeps_equals)
     if kind is tuple and [*map(type, value)] == [tuple, PyTreeDef]:
         # A flattened pytree, as Equinox passes. No namedtuple would take these tuples' places.
         return tuple(map(stand_in, value[0])), value[1]
