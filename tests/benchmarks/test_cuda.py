@@ -15,7 +15,7 @@ from safetrain._jax.traces import is_staging
 FEW = {"glow_depth": 1, "fit_streamed": 1, "many_leaves": 1, "optax_names": 3}
 # These start Python, or rebind `jax.jit` themselves.
 NO_JIT_OF_THEIR_OWN = "import_time", "flag_start", "flag_overhead", "flag_operations", "unchanged"
-NO_JIT_OF_THEIR_OWN += "sweep_processes", "sweep_workers"
+NO_JIT_OF_THEIR_OWN += "flag_calls", "sweep_processes", "sweep_workers"
 VARIANTS = {"well", "safetrain", "safetrain_well", "safetrain_remat"}
 
 

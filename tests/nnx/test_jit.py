@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import pickle
+import sys
 import threading
 import types
 import weakref
@@ -238,7 +239,10 @@ def test_a_model_whose_lambda_refers_to_it_is_freed(mode):
 
 @pytest.mark.full
 @in_every_mode
-def test_the_arrays_in_a_dropped_models_lambda_go_when_the_next_model_comes(mode):
+def test_the_arrays_in_a_dropped_models_lambda_go_when_the_next_model_comes(mode, monkeypatch):
+    # A heap so small that one table is worth a collection. `test_call_costs.py` has larger heaps.
+    monkeypatch.setattr(sys, "getallocatedblocks", lambda: 1 << 13)
+
     def tables_kept(step):
         def trial(number):
             model, table = Net(), jnp.full(1 << 15, number, "f")
