@@ -115,7 +115,7 @@ def test_imports_may_come_in_any_order_and_start_no_back_end(first):
     for steps in ([first, "safetrain.install()"], ["safetrain.install()", first]):
         code = "; ".join(["import safetrain", *steps, rest, check])
         done = python("-W", "error", "-c", code, JAX_PLATFORMS="none_such")
-        assert (done.stdout, done.stderr) == ("{'safetrain._install'}\nSourceFileLoader True\n", "")
+        assert (done.stdout, done.stderr) == ("{'safetrain'}\nSourceFileLoader True\n", "")
 
 
 @pytest.mark.full
