@@ -86,8 +86,10 @@ class Jitted(Generic[P, R_co]):
     def _set_up(self, fun: Callable[P, R_co], options: Kwargs) -> tuple[Dispatching, Function]:
         """The dispatcher, and JAX's function, whose names we take."""
         named = upstream_jit(fun, options)  # Refuses bad options now, in JAX's words.
-        kind = StaticDispatcher if has_statics(options) else Dispatcher
-        return kind(self._function_state(options, named.__qualname__)), named
+        state = self._function_state(options, named.__qualname__)
+        if has_statics(options):
+            return StaticDispatcher(state, Dispatcher), named
+        return Dispatcher(state), named
 
     def _bound(self, fun: Callable[P, R_co]) -> Function:
         return self._dispatcher.bind(fun)

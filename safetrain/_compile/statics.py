@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
 
@@ -25,25 +25,25 @@ from safetrain.errors import InvalidArgumentError
 
 Parameter = int | str
 """The position of an argument, or its keyword."""
+Inner = TypeVar("Inner", bound=Dispatching)
 
 
-class StaticDispatcher:
+class StaticDispatcher(Generic[Inner]):
     """A `Dispatcher` for each set of static arguments, with the same methods.
 
     None takes the place of each static argument, so the others keep their numbers and JAX never
     sees the user's objects.
 
     Args:
-        new_dispatcher: Takes the arguments that `Dispatcher` takes.
+        new_dispatcher: `Dispatcher`, or what takes the same arguments. Only the first has the fast
+            path that `bind` uses, so any other needs a `bind` of its own around `call`.
     """
 
     def __init__(
-        self,
-        state: FunctionState,
-        new_dispatcher: Callable[[FunctionState, bool], Dispatching] = Dispatcher,
+        self, state: FunctionState, new_dispatcher: Callable[[FunctionState, bool], Inner]
     ) -> None:
         self._state, self._new_dispatcher = state, new_dispatcher
-        self._table = CACHE.also_clear(Table[Any](state.policy.max_signatures))
+        self._table = CACHE.also_clear(Table[Inner](state.policy.max_signatures))
         # By the form of a call, the positions and the keywords of its static arguments.
         self._static_parameters: dict[Hashable, tuple[list[int], list[str]]] = {}
 
@@ -54,7 +54,7 @@ class StaticDispatcher:
     def specializations(self) -> list[Specialization]:
         return [each for one in self._table.values() for each in one.specializations()]
 
-    def bind(self, fn: Function) -> Function:
+    def bind(self: "StaticDispatcher[Dispatcher]", fn: Function) -> Function:
         recompiles, hides_frames = self._state.recompiles, self._state.policy.hides_frames
         static_parameters, look_up = self._static_parameters, self._table.get
 

@@ -22,7 +22,7 @@ _SIGNATURE = inspect.signature(flax_jit)
 _NOT_GIVEN = _SIGNATURE.parameters["fun"].default
 
 
-class _StaticDispatcher(StaticDispatcher):
+class _StaticDispatcher(StaticDispatcher[GraphDispatcher]):
     """Hides static arguments from Flax. If one holds a module, the call is left to Flax's jit."""
 
     def __init__(self, bridge: Bridge, state: FunctionState) -> None:

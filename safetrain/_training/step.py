@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from safetrain._compile import policies
+from safetrain._compile.dispatch import Dispatcher
 from safetrain._compile.function_state import FunctionState
 from safetrain._compile.report.recompiles import Recompiles
 from safetrain._compile.statics import StaticDispatcher
@@ -91,7 +92,7 @@ class TrainStep:
         state = FunctionState(
             policies.STEP, options, guard=EscapeGuard(), recompiles=Recompiles("train_step")
         )
-        self._step = StaticDispatcher(state).bind(train_step)
+        self._step = StaticDispatcher(state, Dispatcher).bind(train_step)
 
     def init(
         self, params: PyTree, model_state: PyTree = None, *, seed: int = 0, opt_state: PyTree = None
