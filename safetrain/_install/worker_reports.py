@@ -20,8 +20,7 @@ from safetrain._install.findings import Findings
 
 _REFRESH_SECONDS = 1
 # In the background, so that the script has no child of ours to wait for.
-_REMOVE_AT_END_OF_INPUT = 'exec 3<&0; (read line <&3; rm -rf -- "$0") &'
-_pipes = contextlib.ExitStack()
+_REMOVE_AFTER = '(while [ -d "$0" ] && kill -0 "$1"; do sleep 1; done; rm -rf -- "$0") &'
 
 
 def open_folder() -> None:
@@ -33,31 +32,20 @@ def open_folder() -> None:
 
 
 def _remove_when_this_process_ends(folder: str) -> None:
-    """A signal skips `atexit`, and the handlers are the script's. So a shell waits on a pipe."""
-    theirs, ours = os.pipe()
-    _pipes.callback(_close_if_still, ours, os.fstat(ours))
-    with open(theirs, "rb") as pipe:
-        subprocess.call(
-            ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, folder],
-            stdin=pipe,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-
-def _close_if_still(descriptor: int, pipe: os.stat_result) -> None:
-    """The script may have closed every descriptor, and opened a file of its own in this one."""
-    with contextlib.suppress(OSError):
-        if os.path.samestat(os.fstat(descriptor), pipe):
-            os.close(descriptor)
+    """A signal skips `atexit`, and the handlers are the script's. So a shell watches us."""
+    subprocess.call(
+        ["/bin/sh", "-c", _REMOVE_AFTER, folder, str(os.getpid())],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def close_folder() -> None:
     if state.report_folder is not None and state.collector == os.getpid():
         shutil.rmtree(state.report_folder, ignore_errors=True)
         state.report_folder = None
-        _pipes.close()
 
 
 def of_workers() -> list[Findings]:

@@ -41,14 +41,10 @@ except ChildProcessError:
     assert python(*REPORT, code).stdout == python("-c", code).stdout
 
 
-def test_a_file_that_takes_the_pipes_descriptor_is_not_closed(tmp_path):
-    code = f"""
-import os
-os.chdir({str(tmp_path)!r})
+def test_workers_are_reported_after_the_script_closes_its_descriptors():
+    code = """
+import os, subprocess, sys
 os.closerange(3, 256)
-files = [open(str(i), "w") for i in range(4)]
-for file in files:
-    file.write("results")
+subprocess.run([sys.executable, "-c", "import jax; jax.jit(lambda x: x + 1)(1)"], check=True)
 """
-    python(*REPORT, code)
-    assert [(tmp_path / str(i)).read_text() for i in range(4)] == ["results"] * 4
+    assert "1 worker" in python(*REPORT, code).stderr
