@@ -39,9 +39,11 @@ def tracked_objects(kinds: set[type], generations: Iterable[int]) -> list[Any]:
 
     The collector also lists a tuple that another thread is still filling, which fails there with a
     `SystemError` if we refer to it. So one call lists, filters and lets go, without leaving C.
+    Types are compared by id, because a metaclass may have a hash written in Python, or none.
     """
     listed, found = list[object](), list[Any]()
-    wanted = itertools.compress(listed, map(kinds.__contains__, map(type, listed)))
+    is_wanted = set(map(id, kinds)).__contains__
+    wanted = itertools.compress(listed, map(is_wanted, map(id, map(type, listed))))
     steps = itertools.chain(
         map(listed.extend, map(gc.get_objects, generations)),
         map(found.extend, [wanted]),
