@@ -44,6 +44,15 @@ def find_holder(
     Args:
         wanted: Is given the chain of objects from a root to a tracer.
     """
+    if _search(wanted, reach, roots) is None:
+        return None
+    gc.collect()  # A `WeakKeyDictionary` keeps a value until its dead key has been collected.
+    return _search(wanted, reach, roots)
+
+
+def _search(
+    wanted: Callable[[list[Any]], bool], reach: Reach, roots: tuple[object, ...]
+) -> tuple[jax.core.Tracer, str] | None:
     modules = [m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType)]
     parents: dict[int, object] = {id(sys.modules): None}
     namespaces: set[int] = set()
