@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import sys
 import threading
+import weakref
 
 import equinox as eqx
 import jax
@@ -81,6 +82,37 @@ def test_a_nested_namedtuple_is_not_taken_for_the_tuple_that_it_equals():
     assert [jitted(Config(scale)) for scale in ((2, 3), size(2, 3))] == [0, 3]
 
 
+def test_looking_for_tracers_runs_no_code_of_an_unrelated_class():
+    class Unhashable(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    with gc_not_due():
+        bystander = Unhashable("Bystander", (), {})()
+        assert any(each is bystander for each in gc.get_objects(0))
+        np.testing.assert_array_equal(safetrain.jit(lambda x: jax.nn.relu(x))(X), X)
+
+
+@dataclasses.dataclass
+class Schedule:
+    factor: int
+    steps: int = dataclasses.field(init=False)
+
+    def __hash__(self):
+        return self.factor
+
+
+def test_a_static_dataclass_may_have_a_field_that_is_not_set_yet():
+    def fn(x, schedule):
+        return x * schedule.factor
+
+    schedules = Schedule(2), Schedule(3)
+    with installed():
+        for jit in (jax.jit, safetrain.jit):
+            jitted = jit(fn, static_argnums=1)
+            assert [jitted(X, each)[0] for each in 2 * schedules] == [2, 3, 2, 3]
+
+
 def test_looking_for_tracers_does_not_break_a_tuple_that_another_thread_is_filling():
     done, errors = threading.Event(), []
 
@@ -113,6 +145,17 @@ def test_looking_for_tracers_does_not_break_a_tuple_that_another_thread_is_filli
 
 class Shifted(eqx.Module):
     shift: object = eqx.field(static=True)
+
+
+@pytest.mark.parametrize("kind", ["jit", "nnx.jit"])
+def test_a_models_dataclass_may_have_a_field_that_is_not_set_yet(kind):
+    class Module(nnx.Module if kind == "nnx.jit" else object):
+        def __init__(self, shift):
+            self.shift = shift
+
+    jit, build = (safetrain.jit, Shifted) if kind == "jit" else (safetrain.nnx.jit, Module)
+    forward, model = jit(lambda model, x: x + model.shift.factor), build(Schedule(2))
+    assert [forward(model, X)[0] for _ in range(3)] == [3, 3, 3]
 
 
 def full_collections():
@@ -159,6 +202,31 @@ def test_a_tracer_that_has_grown_old_is_found_without_a_walk_over_the_heap(monke
     with pytest.raises(safetrain.TracerEscapeError, match="kept"):
         safetrain.jit(fn, static_argnums=1)(X, True)
     kept.clear()
+
+
+@pytest.mark.parametrize("under_flag", [False, True])
+def test_a_memo_whose_weak_key_is_garbage_is_no_escape_in_a_large_heap(under_flag, monkeypatch):
+    memo, kept = weakref.WeakKeyDictionary(), []
+
+    class Layer:
+        def __init__(self):
+            self.cycle = self
+
+    def fn(x, keeps):
+        layer = Layer()
+        memo[layer] = x * 2
+        kept.extend([layer] * keeps)
+        gc.collect()  # Now only a full collection frees the layer.
+        return memo[layer]
+
+    monkeypatch.setattr(sys, "getallocatedblocks", lambda: 1 << 30)
+    with installed(strict=True):
+        jitted = (jax.jit if under_flag else safetrain.jit)(fn, static_argnums=1)
+        np.testing.assert_array_equal(jitted(X, False), 2 * X)
+        with pytest.raises(safetrain.TracerEscapeError, match="memo"):
+            jitted(X, True)
+    kept.clear()
+    gc.collect()
 
 
 def test_the_search_for_a_tracer_passes_over_the_middle_of_the_users_data(monkeypatch):

@@ -68,9 +68,9 @@ def compared_names(kind: type) -> list[str] | None:
 
 
 def compared_fields(value: object) -> list[object] | None:
-    """The values of the fields that `compared_names` gives."""
+    """The values of the fields that `compared_names` gives. One that is not set is `MISSING`."""
     names = compared_names(type(value))
-    return None if names is None else [getattr(value, name) for name in names]
+    return None if names is None else [getattr(value, name, dataclasses.MISSING) for name in names]
 
 
 class Key:

@@ -89,7 +89,8 @@ def _stand_in(
             inner = functools.partial(
                 _stand_in, owners=owners, keeps_equals=keeps_equals, path=(*path, id(value))
             )
-            with contextlib.suppress(TypeError):  # Its own hash leaves out a part that has none.
+            # Its own hash may leave out a part that has none, or a field that is not set yet.
+            with contextlib.suppress(TypeError, AttributeError):
                 if (parts := _by_parts(value, owners, inner)) is not None:
                     return parts
         is_a_value = kind.__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib")
