@@ -39,17 +39,18 @@ def tracked_objects(kinds: set[type], generations: Iterable[int]) -> list[Any]:
 
     The collector also lists a tuple that another thread is still filling, which fails there with a
     `SystemError` if we refer to it. So one call lists, filters and lets go, without leaving C.
-    Types are compared by id, because a metaclass may have a hash written in Python, or none.
+    That rules out `hash`, which a metaclass may define, and `id`, which runs any audit hooks.
     """
-    listed, found = list[object](), list[Any]()
-    is_wanted = set(map(id, kinds)).__contains__
-    wanted = itertools.compress(listed, map(is_wanted, map(id, map(type, listed))))
-    steps = itertools.chain(
-        map(listed.extend, map(gc.get_objects, generations)),
-        map(found.extend, [wanted]),
-        map(list.clear, [listed]),
-    )
-    collections.deque(steps, maxlen=0)
+    is_wanted, found = set(map(object.__hash__, kinds)).__contains__, list[Any]()
+    for generation in generations:
+        listed = list[object]()
+        addresses = map(object.__hash__, map(type, listed))
+        steps = itertools.chain(
+            map(listed.extend, map(gc.get_objects, [generation])),
+            map(found.extend, [itertools.compress(listed, map(is_wanted, addresses))]),
+            map(list.clear, [listed]),
+        )
+        collections.deque(steps, maxlen=0)
     return found
 
 

@@ -17,7 +17,7 @@ import safetrain
 from safetrain._guard import census, holders
 from safetrain._whose import PACKAGE
 from tests.optional_nnx import nnx
-from tests.probes import gc_not_due, installed, live_bytes
+from tests.probes import gc_not_due, installed, live_bytes, python
 
 X = np.ones(3, "f")
 
@@ -141,6 +141,24 @@ def test_looking_for_tracers_does_not_break_a_tuple_that_another_thread_is_filli
     gc.collect()
     assert errors_beside(lambda: [sum(range(50)) for _ in gc.get_objects(0)[-200:]])
     assert not errors_beside(census.living_tracers)
+
+
+def test_an_audit_hook_never_runs_while_we_hold_the_collectors_list():
+    """Python code would let another thread run. A hook cannot be removed, hence the process."""
+    code = """
+import gc, sys
+from safetrain._heap import tracked_objects
+gc.disable()
+young, counts = [], set()
+sys.addaudithook(lambda event, args: counts.add(sys.getrefcount(young)))
+sys.audit("before")
+tracked_objects({set}, (0, 1))
+print(len(counts))
+listed = gc.get_objects(0)
+sys.audit("planted")
+print(len(counts))
+"""
+    assert python("-c", code).stdout.split() == ["1", "2"]
 
 
 class Shifted(eqx.Module):
